@@ -1,0 +1,4 @@
+//! The `kesbox` program: server, audit log, command line and its client.
+
+pub mod cli;
+pub mod files;
