@@ -1,1 +1,28 @@
-//! Placeholder.
+//! Starts the real parts that the tests and the benchmark run against.
+//!
+//! Each part lives in its own temporary folder, listens on loopback and ends when it is dropped.
+//! A part that is missing or does not start panics, so a test can fail but never skip.
+
+mod client;
+mod load;
+mod minio;
+mod node;
+mod pki;
+mod port;
+mod process;
+mod token;
+mod tools;
+mod wait;
+
+pub use client::{Client, DataKey, Protocol, Reply, b64, unb64};
+pub use load::{Load, Tally};
+pub use minio::Minio;
+pub use node::Node;
+pub use pki::{Credentials, Pki};
+pub use port::Port;
+pub use process::{Daemon, Outcome, Run};
+pub use token::Token;
+pub use tools::{build_folder, kesbox, repository, tool};
+pub use wait::{PATIENCE, eventually, eventually_some};
+
+pub use {nix::sys::signal::Signal, reqwest::Method};

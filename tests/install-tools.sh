@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# Installs the programs that the tests and the benchmark run against. Does nothing when all are there.
+set -euo pipefail
+
+debian_packages=(
+  etcd-client
+  etcd-server
+  opensc
+  openssl
+  shellcheck
+  softhsm2
+)
+
+# PROGRAM=PACKAGE. Debian has no MinIO or Vault, and its p11-kit is too old.
+conda_programs=(
+  mc=minio-client
+  minio=minio-server
+  p11-kit=p11-kit
+  vault=vault
+)
+
+# tests/harness looks here before PATH.
+prefix=$HOME/.cache/kesbox/tools
+
+install_debian_packages() {
+  local missing=() as_root=() package
+  for package in "${debian_packages[@]}"; do
+    if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed ]]; then
+      missing+=("$package")
+    fi
+  done
+  ((${#missing[@]})) || return 0
+
+  echo "Installing from Debian: ${missing[*]}"
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -q
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qy --no-install-recommends "${missing[@]}"
+}
+
+install_conda_programs() {
+  local missing=() action=create entry
+  for entry in "${conda_programs[@]}"; do
+    [[ -x $prefix/bin/${entry%=*} ]] || missing+=("${entry#*=}")
+  done
+  ((${#missing[@]})) || return 0
+
+  if ! command -v micromamba >/dev/null; then
+    cat >&2 <<END
+Error: the tests need ${missing[*]} from conda-forge, and micromamba is not on PATH.
+It is a single program: take bin/micromamba from conda-forge's "micromamba" package, or follow
+"Micromamba Installation" in the Mamba manual. Then run this script again.
+END
+    exit 1
+  fi
+  echo "Installing from conda-forge into $prefix: ${missing[*]}"
+  [[ ! -d $prefix/conda-meta ]] || action=install
+  micromamba "$action" --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${missing[@]}"
+}
+
+install_debian_packages
+install_conda_programs
