@@ -1,0 +1,199 @@
+//! One rule: a glob over request paths.
+//!
+//! A final `*` matches any rest of the path. Every other wildcard stays within one segment. The
+//! route's part of the match is worked out once, so a request only compares its argument.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use globset::{GlobBuilder, GlobMatcher};
+
+use crate::operation::Operation;
+use crate::text::{is_name_prefix, is_valid_name};
+
+/// The longest rule, in bytes.
+pub const MAX_RULE_LENGTH: usize = 256;
+
+/// The most different segments in one set of policies that need more than a plain or final `*`.
+/// Each becomes an automaton, which costs far more than a comparison.
+pub const MAX_WILDCARD_SEGMENTS: usize = 4096;
+
+/// Why a rule is malformed.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum RuleFault {
+    #[error("is longer than {MAX_RULE_LENGTH} bytes")]
+    TooLong,
+    #[error("contains {0:?}, which no path can hold; remove it")]
+    Character(char),
+    #[error("must begin with \"/\" or \"*\", as in /v1/key/generate/my-key")]
+    Start,
+    #[error("contains \"**\"; a single final * already matches any rest of the path")]
+    DoubleStar,
+    #[error("is a malformed glob: {0}")]
+    Glob(String),
+    #[error("is past the limit of {MAX_WILDCARD_SEGMENTS} different wildcard segments")]
+    TooManyWildcards,
+}
+
+pub(crate) struct Pattern {
+    segments: Box<[Segment]>,
+    /// Whether the rule ends in `*`.
+    open_ended: bool,
+    /// The operations whose route the rule can match.
+    routes: u64,
+}
+
+enum Segment {
+    Exact(Box<str>),
+    Prefix(Box<str>),
+    Glob(Arc<GlobMatcher>),
+}
+
+/// Compiled wildcard segments, shared among all the rules of one set of policies.
+#[derive(Default)]
+pub(crate) struct Globs(HashMap<String, Arc<GlobMatcher>>);
+
+/// The one spelling of a rule. Stray spaces or an identity in capitals would otherwise make a deny
+/// rule match nothing.
+pub(crate) fn canonical_rule(rule: &str) -> String {
+    let rule = rule.trim();
+    if rule.starts_with("/v1/identity/") { rule.to_ascii_lowercase() } else { rule.to_owned() }
+}
+
+impl Pattern {
+    /// Compiles a rule in its canonical spelling.
+    pub(crate) fn new(rule: &str, globs: &mut Globs) -> Result<Self, RuleFault> {
+        if rule.len() > MAX_RULE_LENGTH {
+            return Err(RuleFault::TooLong);
+        }
+        if let Some(stray) = rule.chars().find(|c| !c.is_ascii_graphic() || *c == '\\') {
+            return Err(RuleFault::Character(stray));
+        }
+        if !rule.starts_with(['/', '*']) {
+            return Err(RuleFault::Start);
+        }
+        if rule.contains("**") {
+            return Err(RuleFault::DoubleStar);
+        }
+        let segments =
+            rule.split('/').map(|text| Segment::new(text, globs)).collect::<Result<_, _>>()?;
+        let mut pattern = Self { segments, open_ended: rule.ends_with('*'), routes: 0 };
+        pattern.routes = pattern.routes_where(|operation| pattern.reaches(operation));
+        Ok(pattern)
+    }
+
+    /// Makes the rule match only those of its routes that `keep` accepts.
+    pub(crate) fn retain_routes(&mut self, keep: impl Fn(Operation) -> bool) {
+        self.routes &= self.routes_where(keep);
+    }
+
+    /// Whether the rule matches the operation's path followed by `argument`.
+    #[inline]
+    pub(crate) fn matches(&self, operation: Operation, argument: &str) -> bool {
+        self.routes & operation.bit() != 0
+            && self.matches_segments(self.argument_segments(operation), argument)
+    }
+
+    /// Whether the rule can match this operation with an argument that the server would accept.
+    pub(crate) fn is_usable_on(&self, operation: Operation) -> bool {
+        self.routes & operation.bit() != 0
+            && match self.argument_segments(operation) {
+                [] | [Segment::Glob(_)] => true,
+                [Segment::Prefix(prefix)] => is_name_prefix(prefix),
+                [Segment::Exact(prefix)] if operation.is_listing() => is_name_prefix(prefix),
+                [Segment::Exact(name)] => is_valid_name(name),
+                _ => false,
+            }
+    }
+
+    /// The part of the rule that an argument must match; empty if every argument does.
+    fn argument_segments(&self, operation: Operation) -> &[Segment] {
+        self.segments.get(ARGUMENT_POSITION[operation as usize]..).unwrap_or_default()
+    }
+
+    fn routes_where(&self, keep: impl Fn(Operation) -> bool) -> u64 {
+        Operation::ALL.into_iter().filter(|&operation| keep(operation)).map(Operation::bit).sum()
+    }
+
+    fn reaches(&self, operation: Operation) -> bool {
+        if self.argument_segments(operation).is_empty() {
+            return self.matches_segments(&self.segments, operation.path());
+        }
+        let route = operation.path().split_terminator('/');
+        route.zip(&self.segments).all(|(text, segment)| segment.matches(text))
+    }
+
+    fn matches_segments(&self, segments: &[Segment], mut rest: &str) -> bool {
+        let Some((last, leading)) = segments.split_last() else { return true };
+        for segment in leading {
+            match rest.split_once('/') {
+                Some((text, after)) if segment.matches(text) => rest = after,
+                _ => return false,
+            }
+        }
+        match last {
+            Segment::Glob(_) if self.open_ended => {
+                last.matches(rest.split_once('/').map_or(rest, |(text, _)| text))
+            }
+            _ => last.matches(rest),
+        }
+    }
+}
+
+/// For each operation, which segment of a path is the argument's first.
+const ARGUMENT_POSITION: [usize; Operation::ALL.len()] = {
+    let mut positions = [usize::MAX; Operation::ALL.len()];
+    let mut index = 0;
+    while index < positions.len() {
+        if Operation::ALL[index].takes_argument() {
+            let mut path = Operation::ALL[index].path().as_bytes();
+            positions[index] = 0;
+            while let [byte, rest @ ..] = path {
+                positions[index] += (*byte == b'/') as usize;
+                path = rest;
+            }
+        }
+        index += 1;
+    }
+    positions
+};
+
+impl Segment {
+    fn new(text: &str, globs: &mut Globs) -> Result<Self, RuleFault> {
+        let stem = text.strip_suffix('*').unwrap_or(text);
+        if stem.contains(['*', '?', '[', ']', '{', '}']) {
+            globs.compile(text).map(Self::Glob)
+        } else if stem.len() < text.len() {
+            Ok(Self::Prefix(stem.into()))
+        } else {
+            Ok(Self::Exact(text.into()))
+        }
+    }
+
+    fn matches(&self, text: &str) -> bool {
+        match self {
+            Self::Exact(exact) => **exact == *text,
+            Self::Prefix(prefix) => text.starts_with(&**prefix),
+            Self::Glob(glob) => glob.is_match(text),
+        }
+    }
+}
+
+impl Globs {
+    fn compile(&mut self, text: &str) -> Result<Arc<GlobMatcher>, RuleFault> {
+        if let Some(known) = self.0.get(text) {
+            return Ok(Arc::clone(known));
+        }
+        if self.0.len() == MAX_WILDCARD_SEGMENTS {
+            return Err(RuleFault::TooManyWildcards);
+        }
+        let glob = GlobBuilder::new(text)
+            .literal_separator(true)
+            .empty_alternates(true)
+            .build()
+            .map_err(|error| RuleFault::Glob(error.kind().to_string()))?;
+        let matcher = Arc::new(glob.compile_matcher());
+        self.0.insert(text.to_owned(), Arc::clone(&matcher));
+        Ok(matcher)
+    }
+}

@@ -1,0 +1,262 @@
+//! One policy: as written, and compiled.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::identity::Identity;
+use crate::operation::{Grant, Operation};
+use crate::pattern::{Globs, Pattern, RuleFault, canonical_rule};
+use crate::text::{MAX_TEXT_LENGTH, Quoted, is_plain_text, is_valid_name};
+
+/// The most policies in one configuration or bundle.
+pub const MAX_POLICIES: usize = 10_000;
+/// The most identities in all policies together.
+pub const MAX_IDENTITIES: usize = 50_000;
+/// The most rules in one policy.
+pub const MAX_RULES_PER_POLICY: usize = 5_000;
+/// The most rules in all policies together.
+pub const MAX_RULES: usize = 100_000;
+
+/// A policy as people write it, in a configuration file or a bundle.
+///
+/// A misspelt or repeated key is an error, since it could be a `deny` that would go unenforced.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PolicySource {
+    #[serde(deserialize_with = "null_as_empty")]
+    pub allow: Vec<String>,
+    #[serde(deserialize_with = "null_as_empty")]
+    pub deny: Vec<String>,
+    /// Hashes, or placeholders such as `_` that no client can have.
+    #[serde(deserialize_with = "null_as_empty")]
+    pub identities: Vec<String>,
+    /// Whose each identity is.
+    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+}
+
+/// Why a set of policies is refused.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("policy {}: {fault}", Quoted(.policy))]
+pub struct PolicyError {
+    pub policy: String,
+    pub fault: PolicyFault,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum PolicyFault {
+    #[error("a name takes 1 to 80 of A-Z a-z 0-9 _ -, and cannot begin or end with -")]
+    Name,
+    #[error("rule {} {fault}", Quoted(.rule))]
+    Rule { rule: String, fault: RuleFault },
+    #[error("{} is not an identity; `kesbox identity of CERTIFICATE` prints one", Quoted(.0))]
+    Identity(String),
+    #[error("identity {identity} is also in policy {}; it can have only one", Quoted(.other))]
+    IdentityInTwoPolicies { identity: Identity, other: String },
+    #[error("identity {0} is the root identity, which cannot have a policy")]
+    RootHasPolicy(Identity),
+    #[error("{} has a label but is not among the identities; add it or drop the label", Quoted(.0))]
+    LabelWithoutIdentity(String),
+    #[error("label {} must be one line of at most {MAX_TEXT_LENGTH} visible bytes", Quoted(.0))]
+    Label(String),
+    #[error("past the limit of {limit} {what}")]
+    Limit { limit: usize, what: &'static str },
+}
+
+/// Something in a policy that is accepted but does nothing, and so is probably a mistake.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Warning {
+    #[error("deny rule {} matches no route, so it forbids nothing", Quoted(.0))]
+    DeniesNothing(String),
+    #[error("allow rule {} matches no route that it can grant", Quoted(.0))]
+    AllowsNothing(String),
+    #[error("{} is not 64 hexadecimal digits, so no client has this identity", Quoted(.0))]
+    Placeholder(String),
+}
+
+/// A checked and compiled policy.
+pub struct Policy {
+    name: String,
+    source: PolicySource,
+    allow: Box<[Rule]>,
+    deny: Box<[Rule]>,
+    /// The reason given when no rule matches.
+    unmatched: Box<str>,
+}
+
+struct Rule {
+    pattern: Pattern,
+    /// How logs name this rule.
+    reason: Box<str>,
+}
+
+impl PolicySource {
+    /// The one spelling of this policy: trimmed, identities in lower case, sorted, without repeats.
+    pub fn canonical(self) -> Self {
+        let list = |items: &[String], spell: fn(&str) -> String| {
+            let mut items: Vec<_> = items.iter().map(|item| spell(item)).collect();
+            items.sort_unstable();
+            items.dedup();
+            items
+        };
+        let labels = self.labels.iter();
+        Self {
+            allow: list(&self.allow, canonical_rule),
+            deny: list(&self.deny, canonical_rule),
+            identities: list(&self.identities, canonical_identity),
+            labels: labels
+                .map(|(id, label)| (canonical_identity(id), label.trim().into()))
+                .collect(),
+        }
+    }
+}
+
+impl PolicyFault {
+    /// The offending text, by which a caller can find the line in a file.
+    pub fn text(&self) -> Option<String> {
+        match self {
+            Self::Rule { rule: text, .. }
+            | Self::Identity(text)
+            | Self::LabelWithoutIdentity(text)
+            | Self::Label(text) => Some(text.clone()),
+            Self::IdentityInTwoPolicies { identity, .. } | Self::RootHasPolicy(identity) => {
+                Some(identity.to_string())
+            }
+            Self::Name | Self::Limit { .. } => None,
+        }
+    }
+
+    pub(crate) fn check_limit(count: usize, limit: usize, what: &'static str) -> Result<(), Self> {
+        if count > limit { Err(Self::Limit { limit, what }) } else { Ok(()) }
+    }
+}
+
+impl Warning {
+    /// The text concerned, by which a caller can find the line in a file.
+    pub fn text(&self) -> &str {
+        let (Self::DeniesNothing(text) | Self::AllowsNothing(text) | Self::Placeholder(text)) =
+            self;
+        text
+    }
+}
+
+impl Policy {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The policy in its canonical spelling.
+    pub fn source(&self) -> &PolicySource {
+        &self.source
+    }
+
+    /// Whose identity this is, if the policy says.
+    pub fn label(&self, identity: &Identity) -> Option<&str> {
+        self.source.labels.get(&identity.to_string()).map(String::as_str)
+    }
+
+    /// The rules and identities that can have no effect.
+    pub fn warnings(&self) -> Vec<Warning> {
+        let unusable = |rules: &[Rule], texts: &[String], warning: fn(String) -> Warning| {
+            let usable =
+                |rule: &Rule| Operation::ALL.iter().any(|&op| rule.pattern.is_usable_on(op));
+            let pairs = rules.iter().zip(texts);
+            pairs.filter(|(rule, _)| !usable(rule)).map(|(_, text)| warning(text.clone())).collect()
+        };
+        let mut warnings: Vec<_> = unusable(&self.deny, &self.source.deny, Warning::DeniesNothing);
+        warnings.extend(unusable(&self.allow, &self.source.allow, Warning::AllowsNothing));
+        let placeholders =
+            self.source.identities.iter().filter(|id| id.parse::<Identity>().is_err());
+        warnings.extend(placeholders.cloned().map(Warning::Placeholder));
+        warnings
+    }
+
+    pub(crate) fn new(
+        name: &str,
+        source: PolicySource,
+        globs: &mut Globs,
+    ) -> Result<Self, PolicyFault> {
+        if !is_valid_name(name) {
+            return Err(PolicyFault::Name);
+        }
+        let source = source.canonical();
+        let count = source.allow.len() + source.deny.len();
+        PolicyFault::check_limit(count, MAX_RULES_PER_POLICY, "rules in one policy")?;
+        check_identities(&source)?;
+
+        let mut compile = |verb: &str, rules: &[String]| -> Result<Box<[Rule]>, PolicyFault> {
+            let compile_one = |rule: &String| match Pattern::new(rule, globs) {
+                Ok(pattern) => {
+                    Ok(Rule { pattern, reason: format!("{name}: {verb} {rule}").into() })
+                }
+                Err(fault) => Err(PolicyFault::Rule { rule: rule.clone(), fault }),
+            };
+            rules.iter().map(compile_one).collect()
+        };
+        let deny = compile("deny", &source.deny)?;
+        let mut allow = compile("allow", &source.allow)?;
+        for (rule, text) in allow.iter_mut().zip(&source.allow) {
+            rule.pattern.retain_routes(|operation| match operation.grant() {
+                Grant::Open | Grant::Matching => true,
+                Grant::SpelledOut => text.starts_with(operation.path().trim_end_matches('/')),
+                Grant::As(_) => false,
+            });
+        }
+        let unmatched = format!("{name}: no rule allows it").into();
+        Ok(Self { name: name.to_owned(), source, allow, deny, unmatched })
+    }
+
+    /// The deciding rule: `Ok` if it allows, `Err` if it refuses.
+    pub(crate) fn decide(&self, operation: Operation, argument: &str) -> Result<&str, &str> {
+        let own = [operation];
+        let (judged_as, also_denied_as): (&[_], &[_]) = match operation.grant() {
+            Grant::As(others) => (others, &own),
+            _ => (&own, &[]),
+        };
+        for &operation in judged_as.iter().chain(also_denied_as) {
+            if let Some(reason) = first_match(&self.deny, operation, argument) {
+                return Err(reason);
+            }
+        }
+        let mut deciding = None;
+        for &operation in judged_as {
+            let reason = first_match(&self.allow, operation, argument).ok_or(&*self.unmatched)?;
+            deciding.get_or_insert(reason);
+        }
+        deciding.ok_or(&self.unmatched)
+    }
+}
+
+fn first_match<'a>(rules: &'a [Rule], operation: Operation, argument: &str) -> Option<&'a str> {
+    rules.iter().find(|rule| rule.pattern.matches(operation, argument)).map(|rule| &*rule.reason)
+}
+
+fn check_identities(source: &PolicySource) -> Result<(), PolicyFault> {
+    if let Some(text) = source.identities.iter().find(|text| !is_valid_name(text) && *text != "_") {
+        return Err(PolicyFault::Identity(text.clone()));
+    }
+    for (identity, label) in &source.labels {
+        if source.identities.binary_search(identity).is_err() {
+            return Err(PolicyFault::LabelWithoutIdentity(identity.clone()));
+        }
+        if !is_plain_text(label) {
+            return Err(PolicyFault::Label(label.clone()));
+        }
+    }
+    Ok(())
+}
+
+fn canonical_identity(text: &str) -> String {
+    let text = text.trim();
+    if text.parse::<Identity>().is_ok() { text.to_ascii_lowercase() } else { text.to_owned() }
+}
+
+/// In YAML, a key with nothing under it is null.
+pub(crate) fn null_as_empty<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de> + Default,
+{
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}

@@ -1,0 +1,226 @@
+//! The decision: may this identity make this request?
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use crate::identity::{Digest, Identity};
+use crate::operation::{Grant, Operation, Request};
+use crate::pattern::Globs;
+use crate::policy::{
+    MAX_IDENTITIES, MAX_POLICIES, MAX_RULES, Policy, PolicyError, PolicyFault, PolicySource,
+};
+
+/// An immutable snapshot of everything that decides a request. Cloning is cheap.
+#[derive(Clone)]
+pub struct Rules {
+    root: Option<Identity>,
+    policies: Arc<Policies>,
+    blocked: Arc<HashSet<Identity>>,
+    origin: Origin,
+}
+
+#[derive(Default)]
+struct Policies {
+    by_name: BTreeMap<String, Arc<Policy>>,
+    by_identity: HashMap<Identity, Arc<Policy>>,
+}
+
+#[derive(Clone)]
+enum Origin {
+    NoValidBundle,
+    Unsigned,
+    Bundle { digest: Digest, purge: Arc<BTreeSet<String>> },
+}
+
+/// Proof that a request was allowed. Only [`Rules::check`] makes one.
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Permit<'a> {
+    identity: Identity,
+    request: Request<'a>,
+    rule: &'a str,
+}
+
+/// Why a request was refused.
+#[derive(Debug, Clone, Copy)]
+pub struct Refusal<'a> {
+    rule: &'a str,
+}
+
+impl Rules {
+    /// The deciding rule of a route that every identity may call, known or not.
+    pub const OPEN_ROUTE: &'static str = "open route";
+    /// The deciding rule for a blocked identity.
+    pub const BLOCKED: &'static str = "blocked";
+    /// The deciding rule on a node that has no valid bundle.
+    pub const NO_VALID_BUNDLE: &'static str = "no valid bundle";
+
+    /// Checks and compiles policies. Without `root`, nobody is root.
+    pub fn new(
+        root: Option<Identity>,
+        sources: BTreeMap<String, PolicySource>,
+    ) -> Result<Self, PolicyError> {
+        let mut policies = Policies::default();
+        let mut globs = Globs::default();
+        let mut rule_count = 0;
+        for (name, source) in sources {
+            rule_count += source.allow.len() + source.deny.len();
+            PolicyFault::check_limit(rule_count, MAX_RULES, "rules")
+                .and_then(|()| Policy::new(&name, source, &mut globs))
+                .and_then(|policy| policies.add(policy, root))
+                .map_err(|fault| PolicyError { policy: name, fault })?;
+        }
+        let policies = Arc::new(policies);
+        Ok(Self { root, policies, blocked: Arc::default(), origin: Origin::Unsigned })
+    }
+
+    /// The rules of a node that has no valid bundle.
+    pub fn refuse_all() -> Self {
+        let origin = Origin::NoValidBundle;
+        Self { root: None, policies: Arc::default(), blocked: Arc::default(), origin }
+    }
+
+    /// The same rules, with exactly these identities cut off.
+    pub fn with_blocked(&self, blocked: impl IntoIterator<Item = Identity>) -> Self {
+        Self { blocked: Arc::new(blocked.into_iter().collect()), ..self.clone() }
+    }
+
+    /// Decides a request without allocating, in a time that depends on the caller's policy alone.
+    pub fn check<'a>(
+        &'a self,
+        identity: &Identity,
+        request: &Request<'a>,
+    ) -> Result<Permit<'a>, Refusal<'a>> {
+        match self.decide(identity, request) {
+            Ok(rule) => Ok(Permit { identity: *identity, request: *request, rule }),
+            Err(rule) => Err(Refusal { rule }),
+        }
+    }
+
+    pub fn root(&self) -> Option<&Identity> {
+        self.root.as_ref()
+    }
+
+    pub fn policy(&self, name: &str) -> Option<&Policy> {
+        self.policies.by_name.get(name).map(Arc::as_ref)
+    }
+
+    /// Every policy, in byte order of name.
+    pub fn policies(&self) -> impl Iterator<Item = &Policy> {
+        self.policies.by_name.values().map(Arc::as_ref)
+    }
+
+    /// Every policy's name, in byte order.
+    pub fn policy_names(&self) -> impl Iterator<Item = &str> {
+        self.policies().map(Policy::name)
+    }
+
+    pub fn policy_of(&self, identity: &Identity) -> Option<&Policy> {
+        self.policies.by_identity.get(identity).map(Arc::as_ref)
+    }
+
+    /// Root and every identity that has a policy, in order.
+    pub fn identities(&self) -> BTreeSet<Identity> {
+        self.policies.by_identity.keys().copied().chain(self.root).collect()
+    }
+
+    /// The signed bundle that these rules come from.
+    pub fn bundle(&self) -> Option<&Digest> {
+        match &self.origin {
+            Origin::Bundle { digest, .. } => Some(digest),
+            Origin::NoValidBundle | Origin::Unsigned => None,
+        }
+    }
+
+    /// Whether a deleted key version may be destroyed. A signed bundle must name it.
+    pub fn may_purge(&self, version_id: &str) -> bool {
+        match &self.origin {
+            Origin::NoValidBundle => false,
+            Origin::Unsigned => true,
+            Origin::Bundle { purge, .. } => purge.contains(version_id),
+        }
+    }
+
+    /// Marks these rules as a verified bundle's. Its root counts only if the node names it too.
+    pub(crate) fn signed(
+        &self,
+        digest: Digest,
+        purge: BTreeSet<String>,
+        configured_root: Option<Identity>,
+    ) -> Self {
+        Self {
+            root: self.root.filter(|&root| configured_root == Some(root)),
+            origin: Origin::Bundle { digest, purge: Arc::new(purge) },
+            ..self.clone()
+        }
+    }
+
+    fn decide(&self, identity: &Identity, request: &Request) -> Result<&str, &str> {
+        if matches!(self.origin, Origin::NoValidBundle) {
+            Err(Self::NO_VALID_BUNDLE)
+        } else if self.blocked.contains(identity) {
+            Err(Self::BLOCKED)
+        } else if self.root.as_ref() == Some(identity) {
+            Ok("root")
+        } else if matches!(request.operation().grant(), Grant::Open) {
+            Ok(Self::OPEN_ROUTE)
+        } else {
+            let policy = self.policy_of(identity).ok_or("no policy")?;
+            policy.decide(request.operation(), request.argument())
+        }
+    }
+}
+
+impl Policies {
+    fn add(&mut self, policy: Policy, root: Option<Identity>) -> Result<(), PolicyFault> {
+        let policy = Arc::new(policy);
+        for identity in policy.source().identities.iter().filter_map(|text| text.parse().ok()) {
+            if root == Some(identity) {
+                return Err(PolicyFault::RootHasPolicy(identity));
+            }
+            if let Some(other) = self.by_identity.insert(identity, Arc::clone(&policy)) {
+                let other = other.name().to_owned();
+                return Err(PolicyFault::IdentityInTwoPolicies { identity, other });
+            }
+        }
+        self.by_name.insert(policy.name().to_owned(), policy);
+        PolicyFault::check_limit(self.by_identity.len(), MAX_IDENTITIES, "identities")?;
+        PolicyFault::check_limit(self.by_name.len(), MAX_POLICIES, "policies")
+    }
+}
+
+impl<'a> Permit<'a> {
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    pub fn operation(&self) -> Operation {
+        self.request.operation()
+    }
+
+    /// The name or prefix that was authorised. It may still be invalid.
+    pub fn argument(&self) -> &'a str {
+        self.request.argument()
+    }
+
+    /// The argument as an identity. Only lower case counts: rules compare text, so another
+    /// spelling of the same identity would slip past a deny rule.
+    pub fn argument_as_identity(&self) -> Option<Identity> {
+        self.argument().parse().ok().filter(|id: &Identity| id.to_string() == self.argument())
+    }
+
+    /// The deciding rule, for logs: `root`, `open route` or `POLICY: allow RULE`.
+    pub fn rule(&self) -> &'a str {
+        self.rule
+    }
+}
+
+impl<'a> Refusal<'a> {
+    /// The deciding rule, for logs: `POLICY: deny RULE`, `POLICY: no rule allows it`, `no policy`,
+    /// `blocked` or `no valid bundle`.
+    pub fn rule(&self) -> &'a str {
+        self.rule
+    }
+}
