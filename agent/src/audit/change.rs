@@ -1,0 +1,79 @@
+//! What the log says about a change to keys, trust or the active bundle.
+
+use kesbox_policy::Identity;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    Init,
+    Join,
+    KeyCreate,
+    KeyImport,
+    KeyRotate,
+    KeyDelete,
+    KeyRestore,
+    KeyPurge,
+    Migrate,
+    Rewrap,
+    Recover,
+    Custodians,
+    KeysExport,
+    Backup,
+    StoreRestore,
+    StoreAccept,
+    Trust,
+    Block,
+    Unblock,
+    Bundle,
+}
+
+/// A change that is about to be made. It must hold no secret.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Change {
+    pub(super) subject: Subject,
+    pub(super) details: Map<String, Value>,
+}
+
+/// The part of a change that its outcome repeats, so that one filter finds both.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Subject {
+    id: String,
+    action: Action,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    identity: Option<Identity>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    policy_bundle_sha256: Option<String>,
+}
+
+impl Change {
+    pub fn new(action: Action) -> Self {
+        let id = hex::encode(rand::random::<[u8; 8]>());
+        let subject = Subject { id, action, identity: None, key: None, policy_bundle_sha256: None };
+        Self { subject, details: Map::new() }
+    }
+
+    /// Names the client that asked for the change.
+    pub fn by(mut self, identity: Identity) -> Self {
+        self.subject.identity = Some(identity);
+        self
+    }
+
+    /// Names the key that it changes.
+    pub fn key(mut self, name: &str) -> Self {
+        self.subject.key = Some(name.to_owned());
+        self
+    }
+
+    /// Adds a field to the record's `details`.
+    pub fn with(mut self, field: &str, value: impl Serialize) -> Self {
+        // A path that is not UTF-8 has no JSON form, which is no reason to lose the record.
+        let value = serde_json::to_value(value).unwrap_or_else(|error| error.to_string().into());
+        self.details.insert(field.to_owned(), value);
+        self
+    }
+}

@@ -1,0 +1,13 @@
+//! The audit log: one JSON line for every request and every change, in hash chains that the HSM
+//! signs. docs/audit.md describes the format.
+
+mod change;
+mod format;
+mod write;
+
+pub use change::{Action, Change};
+pub use write::change_log::{ChangeLog, PendingChange};
+pub use write::checkpointer::CheckpointSigner;
+pub use write::line::{Client, RequestRecord};
+pub use write::log::{AuditLog, AuditSettings, AuditStatus};
+pub use write::recorder::Recorder;
