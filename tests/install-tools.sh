@@ -6,6 +6,7 @@ debian_packages=(
   etcd-client
   etcd-server
   opensc
+  openssh-client
   openssl
   shellcheck
   softhsm2

@@ -1,1 +1,6 @@
-//! Placeholder.
+//! The PKCS#11 worker, wrapped records, stores and data-key cryptography.
+
+pub mod crypto;
+pub mod kes_file;
+pub mod recovery;
+pub mod secret;

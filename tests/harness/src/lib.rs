@@ -12,6 +12,7 @@ mod port;
 mod process;
 mod token;
 mod tools;
+pub mod vectors;
 mod wait;
 
 pub use client::{Client, DataKey, Protocol, Reply, b64, unb64};

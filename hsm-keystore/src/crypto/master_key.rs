@@ -1,0 +1,129 @@
+//! Sealing and opening. Each message has its own key, derived from the master key and an `iv`.
+
+use aes_gcm::aead::consts::{U12, U16};
+use aes_gcm::aead::inout::InOutBuf;
+use aes_gcm::aes::Aes256Enc;
+use aes_gcm::{AeadInOut, AesGcm, KeyInit};
+use chacha20poly1305::ChaCha20Poly1305;
+use zeroize::Zeroizing;
+
+use super::ciphertext::{Iv, Nonce, Tag};
+use super::{Cipher, Ciphertext, HmacKey, NotAuthentic, OVERHEAD, random};
+
+/// One version of a named key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MasterKey {
+    /// AES-256 uses the master key only as an HMAC key; ChaCha20 uses its plain bytes.
+    secret: HmacKey,
+    cipher: Cipher,
+    hint: [u8; 2],
+}
+
+/// Not 16 bytes long, so that its HMAC is never the key of a message.
+const HINT_LABEL: &[u8] = b"kesbox key version hint v1";
+
+impl MasterKey {
+    pub fn generate(cipher: Cipher) -> Self {
+        Self::from_bytes(cipher, &Zeroizing::new(random()))
+    }
+
+    pub fn from_bytes(cipher: Cipher, bytes: &[u8; 32]) -> Self {
+        let secret = HmacKey::from_bytes(bytes);
+        let [first, second, ..] = secret.sign(HINT_LABEL);
+        Self { secret, cipher, hint: [first, second] }
+    }
+
+    pub fn expose(&self) -> &[u8; 32] {
+        self.secret.expose()
+    }
+
+    pub fn cipher(&self) -> Cipher {
+        self.cipher
+    }
+
+    /// Appends the ciphertext to `out`, in KES's current form.
+    pub fn seal(&self, plaintext: &[u8], context: &[u8], out: &mut Vec<u8>) {
+        let (mut iv, nonce): (Iv, Nonce) = (random(), random());
+        iv[..2].copy_from_slice(&self.hint_for(&nonce));
+
+        out.reserve(plaintext.len() + OVERHEAD);
+        let start = out.len();
+        out.extend_from_slice(plaintext);
+        let body = &mut out[start..];
+        let tag = match self.cipher {
+            Cipher::Aes256 | Cipher::Untyped => encrypt(&self.aes(&iv), &nonce, context, body),
+            Cipher::ChaCha20 => encrypt(&self.chacha(&iv), &nonce, context, body),
+        };
+        out.extend_from_slice(&tag);
+        out.extend_from_slice(&iv);
+        out.extend_from_slice(&nonce);
+    }
+
+    /// Appends the plaintext to `out`, which a failure leaves as it was.
+    pub fn open(
+        &self,
+        ciphertext: &Ciphertext,
+        context: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<(), NotAuthentic> {
+        let cipher = match (self.cipher, ciphertext.label) {
+            (Cipher::Untyped, Some(label)) => label,
+            (own, _) => own,
+        };
+        let start = out.len();
+        out.extend_from_slice(&ciphertext.body);
+        let body = &mut out[start..];
+        let iv = &ciphertext.iv;
+        match cipher {
+            Cipher::Aes256 | Cipher::Untyped => decrypt(&self.aes(iv), ciphertext, context, body),
+            Cipher::ChaCha20 => decrypt(&self.chacha(iv), ciphertext, context, body),
+        }
+        .inspect_err(|_| out.truncate(start))
+    }
+
+    /// Whether this version probably sealed the ciphertext, and so is worth trying first.
+    ///
+    /// It rules nothing out: what KES sealed carries no hint.
+    pub fn is_hinted_by(&self, ciphertext: &Ciphertext) -> bool {
+        ciphertext.iv[..2] == self.hint_for(&ciphertext.nonce)
+    }
+
+    /// Masking the hint with the nonce keeps all 128 bits of the `iv` uniformly random, so two
+    /// messages share a key no more often than under KES.
+    fn hint_for(&self, nonce: &Nonce) -> [u8; 2] {
+        [self.hint[0] ^ nonce[0], self.hint[1] ^ nonce[1]]
+    }
+
+    /// GCM never runs AES backwards, so the decryption key schedule is left out.
+    fn aes(&self, iv: &Iv) -> AesGcm<Aes256Enc, U12> {
+        let key = Zeroizing::new(self.secret.sign(iv));
+        AesGcm::new((&*key).into())
+    }
+
+    fn chacha(&self, iv: &Iv) -> ChaCha20Poly1305 {
+        let key = chacha20::hchacha::<chacha20::R20>(self.expose().into(), iv.into());
+        let key = Zeroizing::new(<[u8; 32]>::from(key));
+        ChaCha20Poly1305::new((&*key).into())
+    }
+}
+
+fn encrypt(
+    aead: &impl AeadInOut<NonceSize = U12, TagSize = U16>,
+    nonce: &Nonce,
+    context: &[u8],
+    body: &mut [u8],
+) -> Tag {
+    aead.encrypt_inout_detached(nonce.into(), context, InOutBuf::from(body))
+        .expect("messages are far below the ciphers' limit of 64 GiB")
+        .into()
+}
+
+fn decrypt(
+    aead: &impl AeadInOut<NonceSize = U12, TagSize = U16>,
+    Ciphertext { nonce, tag, .. }: &Ciphertext,
+    context: &[u8],
+    body: &mut [u8],
+) -> Result<(), NotAuthentic> {
+    aead.decrypt_inout_detached(nonce.into(), context, InOutBuf::from(body), tag.into())
+        .map_err(|_| NotAuthentic)
+}

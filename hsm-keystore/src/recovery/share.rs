@@ -1,0 +1,74 @@
+//! One custodian's part of a recovery key: a line of JSON inside an age file.
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use zeroize::{Zeroize, ZeroizeOnDrop, Zeroizing};
+
+use super::{Custodian, FORMAT, Fingerprint, PrivateKey, RecoveryError, check_format, custodian};
+
+/// A decrypted share.
+#[derive(Serialize, Deserialize, Zeroize, ZeroizeOnDrop)]
+pub struct Share {
+    format: u8,
+    #[zeroize(skip)]
+    recovery_key: Fingerprint,
+    /// The point, from 1, at which the polynomials were evaluated.
+    number: u8,
+    #[serde(with = "hex")]
+    value: [u8; 32],
+}
+
+/// An encrypted share, to be written out and handed to its custodian.
+#[derive(Clone, Debug)]
+pub struct ShareFile {
+    /// A file name that is unique to the recovery key and the share.
+    pub name: String,
+    pub text: String,
+}
+
+const MAX_JSON_SIZE: usize = 1024;
+
+impl Share {
+    pub fn decrypt(file: &[u8], keys: &[PrivateKey]) -> Result<Self, RecoveryError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u8,
+        }
+
+        let json = custodian::decrypt(file, keys, MAX_JSON_SIZE)?;
+        let unreadable = |_| RecoveryError::NotAShare;
+        check_format(serde_json::from_slice::<Versioned>(&json).map_err(unreadable)?.format)?;
+        serde_json::from_slice(&json).map_err(unreadable)
+    }
+
+    pub fn encrypt(&self, to: &Custodian) -> Result<ShareFile, RecoveryError> {
+        let mut json = Zeroizing::new(Vec::with_capacity(MAX_JSON_SIZE));
+        serde_json::to_writer(&mut *json, self).expect("plain data always serialises");
+        json.push(b'\n');
+        let name = format!("share-{}-{}.age", hex::encode(&self.recovery_key.0[..4]), self.number);
+        Ok(ShareFile { name, text: to.encrypt(&json)? })
+    }
+
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    pub fn recovery_key(&self) -> Fingerprint {
+        self.recovery_key
+    }
+
+    pub(super) fn from_point(recovery_key: Fingerprint, point: &blahaj::Share) -> Self {
+        let value = std::array::from_fn(|index| point.y[index].0);
+        Self { format: FORMAT, recovery_key, number: point.x.0, value }
+    }
+
+    pub(super) fn to_point(&self) -> blahaj::Share {
+        let bytes = Zeroizing::new([&[self.number][..], &self.value].concat());
+        blahaj::Share::try_from(bytes.as_slice()).expect("a point needs two bytes, and has 33")
+    }
+
+    pub(super) fn digest(&self) -> [u8; 32] {
+        let hash = Sha256::new_with_prefix(b"kesbox recovery share");
+        hash.chain_update([self.number]).chain_update(self.value).finalize().into()
+    }
+}
