@@ -2,4 +2,7 @@
 
 pub mod audit;
 pub mod cli;
+pub mod config;
 pub mod files;
+pub mod tls;
+pub mod wire;
