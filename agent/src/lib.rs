@@ -1,8 +1,10 @@
 //! The `kesbox` program: server, audit log, command line and its client.
 
+pub mod artifacts;
 pub mod audit;
 pub mod cli;
 pub mod config;
 pub mod files;
 pub mod tls;
+pub mod vault;
 pub mod wire;

@@ -1,1 +1,4 @@
 //! End-to-end tests: the real binary against real tokens, stores and clients.
+
+mod artifacts;
+mod vault_client;

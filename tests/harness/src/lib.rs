@@ -12,8 +12,10 @@ mod port;
 mod process;
 mod token;
 mod tools;
+mod vault;
 pub mod vectors;
 mod wait;
+mod web;
 
 pub use client::{Client, DataKey, Protocol, Reply, b64, unb64};
 pub use load::{Load, Tally};
@@ -24,6 +26,8 @@ pub use port::Port;
 pub use process::{Daemon, Outcome, Run};
 pub use token::Token;
 pub use tools::{build_folder, kesbox, repository, tool};
+pub use vault::Vault;
 pub use wait::{PATIENCE, eventually, eventually_some};
+pub use web::WebServer;
 
 pub use {nix::sys::signal::Signal, reqwest::Method};
