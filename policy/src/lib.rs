@@ -4,13 +4,19 @@
 
 #![forbid(unsafe_code)]
 
+mod bundle;
 mod identity;
 mod operation;
 mod pattern;
 mod policy;
 mod rules;
 mod text;
+mod trust;
 
+pub use bundle::{
+    BundleError, Candidate, Expected, MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE, Manifest,
+    PartlySignedBundle, Succession, Unblock, UnverifiedBundle, VerifiedBundle,
+};
 pub use identity::{Digest, Identity, NotAHash};
 pub use operation::{Operation, Request};
 pub use pattern::{MAX_RULE_LENGTH, MAX_WILDCARD_SEGMENTS, RuleFault};
@@ -20,3 +26,7 @@ pub use policy::{
 };
 pub use rules::{Permit, Refusal, Rules};
 pub use text::{MAX_NAME_LENGTH, MAX_TEXT_LENGTH, Quoted, is_valid_name, listing_prefix};
+pub use trust::{
+    Attestation, KeyVersion, MAX_TRUST_SIZE, PublicKey, Role, Signature, SignatureFault, Signer,
+    Trust, TrustError, TrustFile,
+};

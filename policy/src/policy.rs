@@ -253,7 +253,7 @@ fn canonical_identity(text: &str) -> String {
 }
 
 /// In YAML, a key with nothing under it is null.
-pub(crate) fn null_as_empty<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+fn null_as_empty<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
     T: Deserialize<'de> + Default,

@@ -1,6 +1,7 @@
 //! The decision: may this identity make this request?
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -170,6 +171,12 @@ impl Rules {
             let policy = self.policy_of(identity).ok_or("no policy")?;
             policy.decide(request.operation(), request.argument())
         }
+    }
+}
+
+impl fmt::Debug for Rules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.policy_names()).finish()
     }
 }
 

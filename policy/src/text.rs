@@ -36,6 +36,25 @@ pub(crate) fn is_plain_text(text: &str) -> bool {
     text.len() <= MAX_TEXT_LENGTH && !text.contains(deceives)
 }
 
+/// A parser's message, which may repeat any amount of its input, made safe to print. The end is
+/// kept because it gives the line.
+pub(crate) fn escaped(message: &impl fmt::Display) -> String {
+    let mut message = message.to_string();
+    if message.len() > 2 * MAX_TEXT_LENGTH {
+        let head = message.floor_char_boundary(MAX_TEXT_LENGTH);
+        let tail = message.ceil_char_boundary(message.len() - MAX_TEXT_LENGTH);
+        message.replace_range(head..tail, "…");
+    }
+    let escape =
+        |c: char| if "\"'\\".contains(c) { c.into() } else { c.escape_debug().to_string() };
+    message.chars().map(escape).collect()
+}
+
+/// The layout of every JSON file that this crate writes.
+pub(crate) fn pretty_json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string_pretty(value).expect("our types have only text as map keys") + "\n"
+}
+
 /// Shows untrusted text in a message: quoted, escaped and cut short.
 pub struct Quoted<'a>(pub &'a str);
 

@@ -1,0 +1,129 @@
+//! `manifest.json`: what a bundle is, who it is for, and what it permits beyond its policies.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{BundleError, parse_json};
+use crate::identity::Identity;
+use crate::text::{MAX_TEXT_LENGTH, Quoted, is_plain_text, is_valid_name};
+
+pub(super) const PATH: &str = "manifest.json";
+
+/// An unknown field is an error: nobody should sign, or load, what they cannot be shown.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Manifest {
+    pub format: u32,
+    pub kind: String,
+    pub fleet: String,
+    /// Rises with each bundle of a fleet.
+    pub version: u64,
+    pub created_at: Timestamp,
+    pub author: String,
+    pub ticket: String,
+    /// The root identity, or any other word, such as `disabled`, for none.
+    pub root: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_commit: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub framework_refs: BTreeSet<String>,
+    /// The IDs of deleted key versions that may be destroyed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub purge: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unblock: BTreeSet<Unblock>,
+}
+
+/// Lifts one block. It names the block's random ID, so it cannot lift a later block of the same
+/// identity, however long it stays in the sources.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "`identity` and `block`, as `identity block` printed them"
+)]
+pub struct Unblock {
+    pub identity: Identity,
+    pub block: String,
+}
+
+impl Manifest {
+    /// The format that this release writes.
+    pub const FORMAT: u32 = 1;
+    /// The `kind` of a bundle of policies.
+    pub const POLICY: &'static str = "policy";
+    /// The highest version: every JSON reader holds it exactly.
+    pub const MAX_VERSION: u64 = (1 << 53) - 1;
+
+    /// A policy bundle's manifest with nothing optional in it.
+    pub fn new(
+        fleet: &str,
+        version: u64,
+        created_at: Timestamp,
+        author: &str,
+        ticket: &str,
+        root: Option<Identity>,
+    ) -> Self {
+        Self {
+            format: Self::FORMAT,
+            kind: Self::POLICY.to_owned(),
+            fleet: fleet.to_owned(),
+            version,
+            created_at,
+            author: author.to_owned(),
+            ticket: ticket.to_owned(),
+            root: root.map_or_else(|| "disabled".to_owned(), |root| root.to_string()),
+            source_commit: None,
+            framework_refs: BTreeSet::new(),
+            purge: BTreeSet::new(),
+            unblock: BTreeSet::new(),
+        }
+    }
+
+    pub fn root_identity(&self) -> Option<Identity> {
+        self.root.parse().ok()
+    }
+
+    pub(super) fn parse(file: &[u8]) -> Result<Self, BundleError> {
+        #[derive(Deserialize)]
+        struct Format {
+            format: u32,
+        }
+        match parse_json::<Format>(PATH, file)?.format {
+            Self::FORMAT => {}
+            other => return Err(BundleError::UnknownFormat(other)),
+        }
+        let manifest: Self = parse_json(PATH, file)?;
+        manifest.check()?;
+        Ok(manifest)
+    }
+
+    fn check(&self) -> Result<(), BundleError> {
+        let refuse = |field, reason| Err(BundleError::Manifest { field, reason });
+        for (field, name) in [("kind", &self.kind), ("fleet", &self.fleet)] {
+            if !is_valid_name(name) {
+                return refuse(
+                    field,
+                    format!("{} must be 1 to 80 of A-Z a-z 0-9 _ -", Quoted(name)),
+                );
+            }
+        }
+        if !(1..=Self::MAX_VERSION).contains(&self.version) {
+            return refuse("version", format!("must be from 1 to {}", Self::MAX_VERSION));
+        }
+        let texts = [("author", &self.author), ("ticket", &self.ticket), ("root", &self.root)]
+            .into_iter()
+            .chain(self.source_commit.iter().map(|text| ("source_commit", text)))
+            .chain(self.framework_refs.iter().map(|text| ("framework_refs", text)))
+            .chain(self.purge.iter().map(|text| ("purge", text)))
+            .chain(self.unblock.iter().map(|unblock| ("unblock", &unblock.block)));
+        for (field, text) in texts {
+            if text.trim().is_empty() || !is_plain_text(text) {
+                let rule = format!("must be one line of 1 to {MAX_TEXT_LENGTH} visible bytes");
+                return refuse(field, format!("{} {rule}", Quoted(text)));
+            }
+        }
+        Ok(())
+    }
+}
