@@ -3,8 +3,10 @@
 pub mod artifacts;
 pub mod audit;
 pub mod cli;
+pub mod client;
 pub mod config;
 pub mod files;
+pub mod inert;
 pub mod tls;
 pub mod vault;
 pub mod wire;

@@ -1,29 +1,69 @@
 //! The command line.
 
+mod identity;
+pub mod input;
+mod key;
+mod log;
+mod ls;
+mod metric;
+pub mod output;
+mod policy;
+mod status;
+
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 /// A key server that speaks KES's API, with HSM-wrapped keys and policies that two people sign.
 #[derive(Parser)]
-#[command(name = "kesbox", version)]
+#[command(name = "kesbox", version, disable_version_flag = true)]
+#[command(arg_required_else_help = true, args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
+
+    /// Print the version
+    #[arg(short, short_alias = 'V', long, action = clap::ArgAction::Version)]
+    version: (),
+
+    /// Print completions for the shell in $SHELL
+    #[arg(long)]
+    auto_completion: bool,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Manage master keys, and encrypt with them
+    #[command(subcommand)]
+    Key(key::KeyCommand),
+    /// Inspect policies
+    #[command(subcommand)]
+    Policy(policy::PolicyCommand),
+    /// Make and inspect identities
+    Identity(identity::IdentityArgs),
+    /// List keys, policies or identities
+    Ls(ls::Ls),
+    /// Show a server's status
+    Status(status::Status),
+    /// Follow a server's metrics
+    Metric(metric::Metric),
+    /// Follow a server's audit or error log
+    Log(log::Log),
     /// Print shell completions
-    Completions { shell: clap_complete::Shell },
+    Completions { shell: Option<Shell> },
 }
 
 /// Runs the command in the process's arguments. Usage errors exit with 2, all others with 1.
 pub fn run() -> ExitCode {
-    match Cli::parse().command.run() {
+    match Cli::parse().command.unwrap_or(Command::Completions { shell: None }).run() {
         Ok(()) => ExitCode::SUCCESS,
+        // What a shell reports for any program whose reader has left.
+        Err(_) if output::pipe_closed() => ExitCode::from(128 + nix::libc::SIGPIPE as u8),
         Err(error) => {
-            eprintln!("Error: {error:#}");
+            let _ = writeln!(std::io::stderr(), "Error: {error:#}");
             ExitCode::FAILURE
         }
     }
@@ -32,11 +72,22 @@ pub fn run() -> ExitCode {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Completions { shell } => {
-                let mut command = <Cli as clap::CommandFactory>::command();
-                clap_complete::generate(shell, &mut command, "kesbox", &mut std::io::stdout());
-                Ok(())
-            }
+            Self::Key(command) => command.run(),
+            Self::Policy(command) => command.run(),
+            Self::Identity(command) => command.run(),
+            Self::Ls(command) => command.run(),
+            Self::Status(command) => command.run(),
+            Self::Metric(command) => command.run(),
+            Self::Log(command) => command.run(),
+            Self::Completions { shell } => print_completions(shell),
         }
     }
+}
+
+fn print_completions(shell: Option<Shell>) -> anyhow::Result<()> {
+    let shell = shell.or_else(Shell::from_env);
+    let shell = shell.context("$SHELL names no known shell; try `kesbox completions bash`")?;
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "kesbox", &mut script);
+    output::print_raw(&script)
 }

@@ -71,6 +71,7 @@ impl Node {
                 "module": Token::MODULE,
                 "key": Token::uri("wrap-1"),
                 "pin_file": token.pin_file(),
+                "timeout": "30s",
             },
             "keystore": {"sqlite": {"path": "keys.db"}},
         });

@@ -1,0 +1,131 @@
+//! Turning refusals and broken connections into messages that say what to do next.
+
+use std::error::Error;
+use std::io::{self, Read};
+use std::{fmt, iter};
+
+use kesbox_policy::Identity;
+use percent_encoding::percent_decode_str;
+use reqwest::Url;
+use reqwest::blocking::Response;
+use rustls::{AlertDescription as Alert, CertificateError};
+
+use super::address_of;
+use crate::inert::Inert;
+use crate::wire::Message;
+
+const MESSAGE_LIMIT: u64 = 8192;
+
+/// The server answered, with a status other than 200.
+#[derive(Debug)]
+pub struct Refused {
+    pub status: u16,
+    /// As the server sent it; displaying the error makes it inert.
+    pub message: String,
+    path: String,
+    identity: Identity,
+}
+
+impl Refused {
+    pub(super) fn read(response: Response, identity: Identity) -> Self {
+        let status = response.status();
+        let path = percent_decode_str(response.url().path()).decode_utf8_lossy().into_owned();
+        let mut body = Vec::new();
+        // The status alone still makes a message if the body breaks off.
+        let _ = response.take(MESSAGE_LIMIT).read_to_end(&mut body);
+        let message = match serde_json::from_slice(&body) {
+            Ok(Message { message }) => message,
+            Err(_) => String::from_utf8_lossy(&body).trim().to_owned(),
+        };
+        let message = if message.is_empty() { status.to_string() } else { message };
+        Self { status: status.as_u16(), message, path, identity }
+    }
+
+    fn remedy(&self) -> Option<String> {
+        let Self { identity, path, .. } = self;
+        let remedy = match (self.status, self.message.as_str()) {
+            (403, "prohibited by policy" | "not authorized: insufficient permissions") => {
+                return Some(format!(
+                    "Identity {identity} may not call {}; `kesbox identity info` shows its rules.",
+                    Inert(path)
+                ));
+            }
+            (404, "key does not exist") => {
+                "`kesbox key ls` lists the keys, and `kesbox key restore` brings back a deleted one."
+            }
+            (404, "policy does not exist") => "`kesbox policy ls` lists the policies.",
+            (404, "identity does not exist") => "`kesbox identity ls` lists those with a policy.",
+            (404, "404 page not found") => {
+                "The server lacks this route; is it KES, or an older kesbox?"
+            }
+            (400, "key already exists") => {
+                "Choose another name; `kesbox key rotate` gives an existing key a new version."
+            }
+            (400, "decryption failed: ciphertext is not authentic") => {
+                "The key's name and the context must be those it was encrypted with."
+            }
+            (400, message) if message.ends_with("contains invalid characters") => {
+                "A name is 1 to 80 of A-Z a-z 0-9 _ -, and neither begins nor ends with -."
+            }
+            (500.., _) => "`kesbox status` and the server's log tell what is failing.",
+            _ => return None,
+        };
+        Some(remedy.to_owned())
+    }
+}
+
+impl fmt::Display for Refused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", Inert(&self.message))?;
+        self.remedy().map_or(Ok(()), |remedy| write!(f, "\n{remedy}"))
+    }
+}
+
+impl Error for Refused {}
+
+/// Says why a request got no reply.
+pub(super) fn explain(server: &Url, error: &reqwest::Error) -> String {
+    let cause = causes(error).last().unwrap_or(error);
+    let remedy = match cause.downcast_ref::<rustls::Error>() {
+        Some(error) => tls_remedy(error),
+        None if error.is_connect() => {
+            "Start the server, or name the right one with --server or MINIO_KES_SERVER."
+        }
+        None => {
+            "The request may or may not have been carried out; the server's log tells, and also \
+             shows whether it refused the client certificate."
+        }
+    };
+    format!("no reply from {}: {}\n{remedy}", address_of(server), Inert(cause))
+}
+
+fn tls_remedy(error: &rustls::Error) -> &'static str {
+    use CertificateError::{Expired, ExpiredContext, NotValidForName, NotValidForNameContext};
+    match error {
+        rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
+            "Connect by a name or address that the server's certificate lists."
+        }
+        rustls::Error::InvalidCertificate(Expired | ExpiredContext { .. }) => {
+            "Renew the server's certificate, or correct this machine's clock."
+        }
+        rustls::Error::InvalidCertificate(_) => {
+            "Give the CA of the server's certificate with --ca or KESBOX_CA."
+        }
+        rustls::Error::AlertReceived(Alert::CertificateExpired) => {
+            "The client certificate is out of date; renew it for the same key to keep its identity."
+        }
+        rustls::Error::AlertReceived(_) => {
+            "The server refused the client certificate. It must come from the server's tls.ca and \
+             allow client authentication; an API key works only where tls.auth is off."
+        }
+        _ => "Check that this address is a key server's HTTPS port.",
+    }
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
+        // An I/O error's `source` skips the error that it wraps.
+        Some(error) => error.get_ref().map(|inner| inner as _),
+        None => error.source(),
+    })
+}
