@@ -3,9 +3,16 @@
 
 mod change;
 mod format;
+mod read;
 mod write;
 
 pub use change::{Action, Change};
+pub use format::Chain;
+pub use read::entry::Entry;
+pub use read::export::{Cursor, Exported, export};
+pub use read::filter::Filter;
+pub use read::reader::Reader;
+pub use read::verify::{ChainReport, Start, Verified, verify};
 pub use write::change_log::{ChangeLog, PendingChange};
 pub use write::checkpointer::CheckpointSigner;
 pub use write::line::{Client, RequestRecord};

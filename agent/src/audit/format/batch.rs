@@ -112,6 +112,11 @@ impl Header {
         header
     }
 
+    /// False if this batch, or the one it follows, has the number of `known` but another hash.
+    pub fn agrees_with(&self, known: Head) -> bool {
+        [self.previous, self.head].iter().all(|head| head.batch != known.batch || *head == known)
+    }
+
     pub fn encode(&self) -> [u8; HEADER_SIZE] {
         let mut bytes = [0; HEADER_SIZE];
         let mut out = &mut bytes[..];

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::tail::HeadFile;
 use super::{Chain, LogId};
@@ -19,19 +19,23 @@ impl Folder {
         Self(state.join("audit"))
     }
 
+    /// The log in a state folder, or in an audit folder that may have been moved or copied.
+    pub fn find(path: &Path) -> Result<Self> {
+        for folder in [Self::of_state(path), Self(path.to_owned())] {
+            if folder.0.is_dir() && folder.has_trace_of_a_log()? {
+                return Ok(folder);
+            }
+        }
+        bail!("there is no audit log in {}", path.display())
+    }
+
     /// Starts a log unless there is any trace of one. What is missing from a log is damage.
     pub fn create_if_absent(&self) -> Result<()> {
         files::create_private_folder(&self.0)?;
         let folder = File::open(&self.0).with_context(|| self.unreadable())?;
         folder.lock().with_context(|| self.unreadable())?;
-        // This head is written last, so without it and any segment, creation was interrupted.
-        if self.head_path(Chain::Checkpoints).try_exists().with_context(|| self.unreadable())? {
+        if self.has_trace_of_a_log()? {
             return Ok(());
-        }
-        for chain in Chain::ALL {
-            if !self.segments(chain)?.is_empty() {
-                return Ok(());
-            }
         }
         let log = LogId(rand::random());
         for chain in Chain::ALL {
@@ -66,6 +70,23 @@ impl Folder {
         }
         segments.sort_unstable();
         Ok(segments)
+    }
+
+    /// The log that all the chains' head files name.
+    pub fn one_log(&self, mut logs: Vec<LogId>) -> Result<LogId> {
+        logs.dedup();
+        ensure!(logs.len() == 1, "{} mixes the files of different logs", self.0.display());
+        Ok(logs[0])
+    }
+
+    /// The checkpoints' head is written last: without it or a segment, creation was interrupted.
+    fn has_trace_of_a_log(&self) -> Result<bool> {
+        let last_head = self.head_path(Chain::Checkpoints);
+        let mut found = last_head.try_exists().with_context(|| self.unreadable())?;
+        for chain in Chain::ALL {
+            found = found || !self.segments(chain)?.is_empty();
+        }
+        Ok(found)
     }
 
     fn unreadable(&self) -> String {

@@ -187,19 +187,14 @@ pub struct Chains {
 impl Chains {
     fn open(state: &Path, changes: &ChangeLog, budget: u64, claim: File) -> Result<Self> {
         let folder = Folder::of_state(state);
-        let open = |chain, percent| -> Result<BoundedChain> {
-            let opened = BoundedChain::open(&folder, chain, budget, percent)?;
-            let is_same_log = opened.appender.log == changes.appender.log;
-            ensure!(is_same_log, "{} mixes the files of two logs", folder.path().display());
-            Ok(opened)
-        };
-        Ok(Self {
-            changes: changes.appender.clone(),
-            requests: open(Chain::Requests, 90)?,
-            strangers: open(Chain::Strangers, 9)?,
-            checkpoints: open(Chain::Checkpoints, 1)?,
-            claim,
-        })
+        let open = |chain, percent| BoundedChain::open(&folder, chain, budget, percent);
+        let requests = open(Chain::Requests, 90)?;
+        let strangers = open(Chain::Strangers, 9)?;
+        let checkpoints = open(Chain::Checkpoints, 1)?;
+        let changes = changes.appender.clone();
+        let appenders = [&*changes, &requests.appender, &strangers.appender, &checkpoints.appender];
+        folder.one_log(appenders.map(|appender| appender.log).to_vec())?;
+        Ok(Self { changes, requests, strangers, checkpoints, claim })
     }
 
     pub fn bounded(&self, chain: Chain) -> &BoundedChain {
