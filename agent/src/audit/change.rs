@@ -1,6 +1,6 @@
 //! What the log says about a change to keys, trust or the active bundle.
 
-use kesbox_policy::Identity;
+use kesbox_policy::{Digest, Identity};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -47,7 +47,7 @@ pub(super) struct Subject {
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    policy_bundle_sha256: Option<String>,
+    pub policy_bundle_sha256: Option<Digest>,
 }
 
 impl Change {

@@ -3,11 +3,13 @@
 
 mod change;
 mod format;
+mod provenance;
 mod read;
 mod write;
 
 pub use change::{Action, Change};
 pub use format::Chain;
+pub use provenance::{Load, Provenance, Provenances, Signing, archive_in};
 pub use read::entry::Entry;
 pub use read::export::{Cursor, Exported, export};
 pub use read::filter::Filter;
