@@ -1,19 +1,14 @@
 //! Sealing and opening. Each message has its own key, derived from the master key and an `iv`.
 
-use aes_gcm::aead::consts::{U12, U16};
-use aes_gcm::aead::inout::InOutBuf;
-use aes_gcm::aes::Aes256Enc;
-use aes_gcm::{AeadInOut, AesGcm, KeyInit};
-use chacha20poly1305::ChaCha20Poly1305;
 use zeroize::Zeroizing;
 
-use super::ciphertext::{Iv, Nonce, Tag};
+use super::ciphertext::{Iv, Nonce};
+use super::message_key::MessageKey;
 use super::{Cipher, Ciphertext, HmacKey, NotAuthentic, OVERHEAD, random};
 
 /// One version of a named key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MasterKey {
-    /// AES-256 uses the master key only as an HMAC key; ChaCha20 uses its plain bytes.
     secret: HmacKey,
     cipher: Cipher,
     hint: [u8; 2],
@@ -49,11 +44,8 @@ impl MasterKey {
         out.reserve(plaintext.len() + OVERHEAD);
         let start = out.len();
         out.extend_from_slice(plaintext);
-        let body = &mut out[start..];
-        let tag = match self.cipher {
-            Cipher::Aes256 | Cipher::Untyped => encrypt(&self.aes(&iv), &nonce, context, body),
-            Cipher::ChaCha20 => encrypt(&self.chacha(&iv), &nonce, context, body),
-        };
+        let key = MessageKey::derive(self.cipher, &self.secret, &iv);
+        let tag = key.encrypt(&nonce, context, &mut out[start..]);
         out.extend_from_slice(&tag);
         out.extend_from_slice(&iv);
         out.extend_from_slice(&nonce);
@@ -72,13 +64,9 @@ impl MasterKey {
         };
         let start = out.len();
         out.extend_from_slice(&ciphertext.body);
-        let body = &mut out[start..];
-        let iv = &ciphertext.iv;
-        match cipher {
-            Cipher::Aes256 | Cipher::Untyped => decrypt(&self.aes(iv), ciphertext, context, body),
-            Cipher::ChaCha20 => decrypt(&self.chacha(iv), ciphertext, context, body),
-        }
-        .inspect_err(|_| out.truncate(start))
+        MessageKey::derive(cipher, &self.secret, &ciphertext.iv)
+            .decrypt(&ciphertext.nonce, context, &mut out[start..], &ciphertext.tag)
+            .inspect_err(|_| out.truncate(start))
     }
 
     /// Whether this version probably sealed the ciphertext, and so is worth trying first.
@@ -93,37 +81,4 @@ impl MasterKey {
     fn hint_for(&self, nonce: &Nonce) -> [u8; 2] {
         [self.hint[0] ^ nonce[0], self.hint[1] ^ nonce[1]]
     }
-
-    /// GCM never runs AES backwards, so the decryption key schedule is left out.
-    fn aes(&self, iv: &Iv) -> AesGcm<Aes256Enc, U12> {
-        let key = Zeroizing::new(self.secret.sign(iv));
-        AesGcm::new((&*key).into())
-    }
-
-    fn chacha(&self, iv: &Iv) -> ChaCha20Poly1305 {
-        let key = chacha20::hchacha::<chacha20::R20>(self.expose().into(), iv.into());
-        let key = Zeroizing::new(<[u8; 32]>::from(key));
-        ChaCha20Poly1305::new((&*key).into())
-    }
-}
-
-fn encrypt(
-    aead: &impl AeadInOut<NonceSize = U12, TagSize = U16>,
-    nonce: &Nonce,
-    context: &[u8],
-    body: &mut [u8],
-) -> Tag {
-    aead.encrypt_inout_detached(nonce.into(), context, InOutBuf::from(body))
-        .expect("messages are far below the ciphers' limit of 64 GiB")
-        .into()
-}
-
-fn decrypt(
-    aead: &impl AeadInOut<NonceSize = U12, TagSize = U16>,
-    Ciphertext { nonce, tag, .. }: &Ciphertext,
-    context: &[u8],
-    body: &mut [u8],
-) -> Result<(), NotAuthentic> {
-    aead.decrypt_inout_detached(nonce.into(), context, InOutBuf::from(body), tag.into())
-        .map_err(|_| NotAuthentic)
 }

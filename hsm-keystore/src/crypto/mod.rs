@@ -3,6 +3,7 @@
 mod ciphertext;
 mod hmac_key;
 mod master_key;
+mod message_key;
 
 use serde::{Deserialize, Serialize};
 
