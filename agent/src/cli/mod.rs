@@ -8,6 +8,7 @@ mod ls;
 mod metric;
 pub mod output;
 mod policy;
+pub mod recover;
 mod status;
 
 use std::io::Write;
