@@ -23,22 +23,6 @@ conda_programs=(
 # tests/harness looks here before PATH.
 prefix=$HOME/.cache/kesbox/tools
 
-install_debian_packages() {
-  local missing=() as_root=() package
-  for package in "${debian_packages[@]}"; do
-    if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed ]]; then
-      missing+=("$package")
-    fi
-  done
-  ((${#missing[@]})) || return 0
-
-  echo "Installing from Debian: ${missing[*]}"
-  ((EUID == 0)) || as_root=(sudo)
-  "${as_root[@]}" apt-get update -q
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qy --no-install-recommends "${missing[@]}"
-}
-
 install_conda_programs() {
   local missing=() action=create entry
   for entry in "${conda_programs[@]}"; do
@@ -59,5 +43,5 @@ END
   micromamba "$action" --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${missing[@]}"
 }
 
-install_debian_packages
+"$(dirname "$0")/../scripts/apt-install.sh" "${debian_packages[@]}"
 install_conda_programs

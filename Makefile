@@ -1,0 +1,32 @@
+# Each job first installs what it needs and is missing.
+
+export KESBOX_COMMIT := $(shell git rev-parse HEAD 2>/dev/null)
+
+.PHONY: build run lint test bench build-tools test-tools
+
+build: build-tools
+	cargo build --release --locked
+
+run: build
+	softhsm-setup/install.sh
+	target/release/kesbox server --dev
+
+lint: test-tools
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
+
+test: test-tools
+	cargo test --workspace --locked
+
+bench: test-tools
+	cargo build --release --workspace --locked
+	target/release/kesbox-bench $(BENCH)
+
+build-tools:
+	scripts/apt-install.sh build-essential protobuf-compiler libprotobuf-dev
+
+test-tools: build-tools
+	tests/install-tools.sh
+
+-include image/*.mk
