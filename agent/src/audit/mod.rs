@@ -20,3 +20,6 @@ pub use write::checkpointer::CheckpointSigner;
 pub use write::line::{Client, RequestRecord};
 pub use write::log::{AuditLog, AuditSettings, AuditStatus};
 pub use write::recorder::Recorder;
+
+#[cfg(test)]
+mod tests;

@@ -1,6 +1,4 @@
-//! Lines other than requests. Like those, each is printable ASCII and starts with its time.
-
-use std::io::Write;
+//! Lines other than requests. Like those, each is harmless on a terminal and starts with its time.
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -8,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Chain;
 use super::batch::{Payload, SIZE_LIMIT, Span};
+use crate::inert::inert_json;
 
 /// Faster levels save little time on lines as alike as ours, and cost much space.
 pub const COMPRESSION_LEVEL: i32 = 1;
@@ -51,14 +50,5 @@ pub fn pack(time: Timestamp, event: &str, body: &impl Serialize) -> Result<Paylo
 /// Appends JSON in which no character can steer a terminal or reorder the text around it.
 pub fn write_json(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) {
     let json = serde_json::to_string(value).expect("records are maps with string keys");
-    // Outside strings JSON is plain ASCII, so whatever is not may be written as an escape.
-    for character in json.chars() {
-        if (' '..='~').contains(&character) {
-            out.push(character as u8);
-        } else {
-            for unit in character.encode_utf16(&mut [0; 2]) {
-                write!(out, "\\u{unit:04x}").expect("a vector takes every write");
-            }
-        }
-    }
+    out.extend_from_slice(inert_json(&json).as_bytes());
 }

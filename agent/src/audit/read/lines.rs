@@ -3,7 +3,7 @@
 use std::io::Cursor;
 use std::ops::{Range, RangeInclusive};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use zstd::bulk::Decompressor;
 use zstd::zstd_safe::{find_frame_compressed_size, get_frame_content_size};
 
@@ -19,6 +19,7 @@ pub struct Lines {
     pub walk: Walk,
     /// Batches wholly outside these times, in microseconds, are passed over.
     pub period: RangeInclusive<i64>,
+    frames: Vec<u8>,
     /// Where the frames that have not been decompressed start.
     next_frame: usize,
     decompressor: Decompressor<'static>,
@@ -32,6 +33,7 @@ impl Lines {
         Ok(Self {
             walk,
             period: i64::MIN..=i64::MAX,
+            frames: Vec::new(),
             next_frame: 0,
             decompressor: Decompressor::new()?,
             text: Vec::new(),
@@ -42,7 +44,7 @@ impl Lines {
     /// Reads on until there is a line to take, or none is left.
     pub fn fill(&mut self) -> Result<()> {
         while self.lines.is_empty() {
-            if self.next_frame < self.walk.frames.len() {
+            if self.next_frame < self.frames.len() {
                 self.decompress().with_context(|| self.walk.place())?;
                 continue;
             }
@@ -50,6 +52,7 @@ impl Lines {
             let (since, until) = (*self.period.start(), *self.period.end());
             if header.span.latest >= since && header.span.earliest <= until {
                 self.walk.load(&header)?;
+                std::mem::swap(&mut self.frames, &mut self.walk.frames);
                 self.next_frame = 0;
             }
         }
@@ -68,11 +71,11 @@ impl Lines {
 
     fn decompress(&mut self) -> Result<()> {
         self.text.clear();
-        while self.text.len() < WINDOW && self.next_frame < self.walk.frames.len() {
-            let rest = &self.walk.frames[self.next_frame..];
+        while self.text.len() < WINDOW && self.next_frame < self.frames.len() {
+            let rest = &self.frames[self.next_frame..];
             let sizes = (find_frame_compressed_size(rest), get_frame_content_size(rest));
             let (Ok(packed), Ok(Some(size))) = sizes else {
-                anyhow::bail!("a batch's records are not in zstd frames of known size");
+                bail!("a batch's records are not in zstd frames of known size");
             };
             ensure!(size <= SIZE_LIMIT as u64, "a frame is over the limit of {SIZE_LIMIT} bytes");
             self.text.reserve(size as usize);
