@@ -1,5 +1,6 @@
 //! The command line.
 
+pub mod hsm;
 mod identity;
 pub mod input;
 mod key;
@@ -53,6 +54,8 @@ enum Command {
     Metric(metric::Metric),
     /// Follow a server's audit or error log
     Log(log::Log),
+    /// Work with the HSM
+    Hsm(hsm::Args),
     /// Print shell completions
     Completions { shell: Option<Shell> },
 }
@@ -80,6 +83,7 @@ impl Command {
             Self::Status(command) => command.run(),
             Self::Metric(command) => command.run(),
             Self::Log(command) => command.run(),
+            Self::Hsm(command) => command.run(),
             Self::Completions { shell } => print_completions(shell),
         }
     }

@@ -1,0 +1,43 @@
+//! Finding and loading a vendor's library.
+
+use std::path::{Path, PathBuf};
+
+use cryptoki::context::{CInitializeArgs, CInitializeFlags, Pkcs11};
+use cryptoki::error::{Error, RvError};
+
+use crate::hsm::error::Fault;
+
+pub fn load(module: &Path) -> Result<Pkcs11, Fault> {
+    let path = locate(module)?;
+    let library = Pkcs11::new(&path).map_err(|error| {
+        Fault::Misconfigured(format!("cannot load the PKCS#11 module {}: {error}", path.display()))
+    })?;
+    // Never unloaded: modules leave threads behind that would run on in unmapped code.
+    std::mem::forget(library.clone());
+    match library.initialize(CInitializeArgs::new(CInitializeFlags::OS_LOCKING_OK)) {
+        Ok(()) | Err(Error::Pkcs11(RvError::CryptokiAlreadyInitialized, _)) => Ok(library),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// A bare name is looked for only in folders that root owns, never in the working directory.
+fn locate(module: &Path) -> Result<PathBuf, Fault> {
+    if module.file_name() != Some(module.as_os_str()) {
+        return Ok(module.to_owned());
+    }
+    let multiarch = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+    let roots = [multiarch.as_str(), "/usr/lib64", "/usr/lib", "/usr/local/lib"];
+    (roots.iter())
+        .flat_map(|root| {
+            ["pkcs11", "softhsm", ""].map(|sub| Path::new(root).join(sub).join(module))
+        })
+        .find(|path| path.is_file())
+        .ok_or_else(|| {
+            Fault::Misconfigured(format!(
+                "the PKCS#11 module {} is not in {}, or their pkcs11 and softhsm folders; install \
+                 it or give its full path",
+                module.display(),
+                roots.join(", ")
+            ))
+        })
+}

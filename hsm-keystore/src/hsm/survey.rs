@@ -1,0 +1,25 @@
+//! What a token turned out to do when it was tried.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Mechanism;
+
+/// The median time of an operation, or why it failed.
+pub type Outcome<Time = Duration> = Result<Time, String>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Survey {
+    /// The token's attributes, by their names in a URI.
+    pub token: Vec<(String, String)>,
+    pub max_sessions: Option<u64>,
+    /// The time to wrap and to unwrap under each mechanism, best mechanism first.
+    pub mechanisms: Vec<(Mechanism, Outcome<(Duration, Duration)>)>,
+    pub p256: Outcome,
+    pub ed25519: Outcome,
+    /// Unwrapping with the configured key and mechanism; `None` if the token has no such key.
+    pub configured_key: Option<Outcome>,
+    /// Labels of scratch keys that the token would not destroy.
+    pub leftovers: Vec<String>,
+}

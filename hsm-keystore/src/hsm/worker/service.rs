@@ -1,0 +1,129 @@
+//! Answers the agent's requests from one token.
+
+use std::sync::{Arc, OnceLock};
+
+use cryptoki::session::Session;
+use parking_lot::Mutex;
+
+use super::{WorkerPaths, login_record, survey};
+use crate::hsm::device::{KeyName, SigningKey, Token, WrappingKey};
+use crate::hsm::error::Fault;
+use crate::hsm::protocol::{self, Reply, Request};
+use crate::hsm::{KeyUri, Mechanism, Pin};
+
+/// One for the token, so that auditors keep their public key when the wrapping key changes.
+const CHECKPOINT_LABEL: &str = "kesbox-audit";
+
+pub struct Service {
+    paths: WorkerPaths,
+    connection: OnceLock<Result<Connection, Fault>>,
+}
+
+struct Connection {
+    token: Token,
+    name: KeyName,
+    mechanism: Mechanism,
+    wrapping_key: Found<WrappingKey>,
+    checkpoint_key: Found<SigningKey>,
+}
+
+/// A key that is looked up when first needed, as it may not exist at login.
+struct Found<T>(Mutex<Option<Arc<T>>>);
+
+impl Service {
+    pub fn new(paths: WorkerPaths) -> Self {
+        Self { paths, connection: OnceLock::new() }
+    }
+
+    pub fn answer(&self, request: Request) -> Reply {
+        let reply = match request {
+            Request::Hello { version: protocol::VERSION } => Vec::new(),
+            Request::Hello { .. } => {
+                let problem = "the HSM worker is from another release; restart both services";
+                return Err(Fault::Misconfigured(problem.into()));
+            }
+            Request::Connect { key, mechanism } => {
+                self.connection.get_or_init(|| self.connect(&key, mechanism));
+                self.on_token(|_, _| Ok(Vec::new()))?
+            }
+            Request::CreateKeys => self.on_token(|to, session| {
+                let is_new = WrappingKey::create_or_adopt(session, &to.name, to.mechanism)?;
+                SigningKey::create_or_adopt_p256(session, &KeyName::labelled(CHECKPOINT_LABEL))?;
+                Ok(vec![is_new.into()])
+            })?,
+            Request::Wrap { secret, binding } => self.on_token(|to, session| {
+                Ok(to.wrapping_key(session)?.wrap(session, &secret, binding)?.as_bytes().to_vec())
+            })?,
+            Request::Unwrap { wrapped, binding } => {
+                return self.on_token(|to, session| {
+                    to.wrapping_key(session)?.unwrap(session, &wrapped, binding)
+                });
+            }
+            Request::SignCheckpoint { digest } => self.on_token(|to, session| {
+                Ok(to.checkpoint_key(session)?.sign(session, &digest)?.to_vec())
+            })?,
+            Request::CheckpointPublicKey => {
+                self.on_token(|to, session| Ok(to.checkpoint_key(session)?.public_key()))?
+            }
+            Request::Survey => {
+                let to = self.connection()?;
+                let survey = survey::run(&to.token, &to.name, to.mechanism)?;
+                postcard::to_stdvec(&survey).expect("text and numbers always encode")
+            }
+        };
+        Ok(reply.into())
+    }
+
+    pub fn finalize(self) {
+        if let Some(Ok(connection)) = self.connection.into_inner() {
+            connection.token.finalize();
+        }
+    }
+
+    fn connect(&self, key: &str, mechanism: Mechanism) -> Result<Connection, Fault> {
+        let uri = key.parse::<KeyUri>().map_err(|error| Fault::Misconfigured(error.to_string()))?;
+        let pin = Pin::read(&self.paths.pin_file)
+            .map_err(|error| Fault::Misconfigured(error.to_string()))?;
+        Ok(Connection {
+            token: login_record::log_in(&self.paths, uri.token(), &pin)?,
+            name: KeyName::of(&uri),
+            mechanism,
+            wrapping_key: Found(Mutex::default()),
+            checkpoint_key: Found(Mutex::default()),
+        })
+    }
+
+    fn connection(&self) -> Result<&Connection, Fault> {
+        let outcome = self.connection.get().ok_or_else(|| Fault::Broken("not connected".into()))?;
+        outcome.as_ref().map_err(Fault::clone)
+    }
+
+    fn on_token<T>(
+        &self,
+        work: impl FnOnce(&Connection, &Session) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let connection = self.connection()?;
+        connection.token.with_session(|session| work(connection, session))
+    }
+}
+
+impl Connection {
+    fn wrapping_key(&self, session: &Session) -> Result<Arc<WrappingKey>, Fault> {
+        self.wrapping_key.get_or(|| WrappingKey::find(session, &self.name, self.mechanism))
+    }
+
+    fn checkpoint_key(&self, session: &Session) -> Result<Arc<SigningKey>, Fault> {
+        let name = KeyName::labelled(CHECKPOINT_LABEL);
+        self.checkpoint_key.get_or(|| SigningKey::find_proven(session, &name))
+    }
+}
+
+impl<T> Found<T> {
+    fn get_or(&self, find: impl FnOnce() -> Result<T, Fault>) -> Result<Arc<T>, Fault> {
+        let mut slot = self.0.lock();
+        match &*slot {
+            Some(key) => Ok(Arc::clone(key)),
+            None => Ok(Arc::clone(slot.insert(Arc::new(find()?)))),
+        }
+    }
+}

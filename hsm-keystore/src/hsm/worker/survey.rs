@@ -1,0 +1,99 @@
+//! Tries each mechanism for real. Wrong IV conventions are among them, so it uses scratch keys.
+
+use std::time::{Duration, Instant};
+
+use cryptoki::session::Session;
+
+use crate::hsm::device::{KeyName, SigningKey, Token, WrappingKey};
+use crate::hsm::error::Fault;
+use crate::hsm::iv_history::IvHistory;
+use crate::hsm::record::{Binding, Record};
+use crate::hsm::signing_token::Algorithm;
+use crate::hsm::{Canary, Mechanism, Survey, Wrapped};
+
+const ROUNDS: usize = 5;
+
+pub fn run(token: &Token, configured: &KeyName, mechanism: Mechanism) -> Result<Survey, Fault> {
+    let run = hex::encode(rand::random::<[u8; 4]>());
+    let labels = ["aes", "rsa", "p256", "ed25519"].map(|kind| format!("kesbox-check-{run}-{kind}"));
+    let [aes, rsa, p256, ed25519] = labels.clone().map(KeyName::labelled);
+
+    let configured_key = token
+        .with_session(|session| configured.is_taken(session))?
+        .then(|| attempt(token, |session| Ok(try_wrapping(session, configured, mechanism)?.1)));
+    let mechanisms = Mechanism::ALL.map(|mechanism| {
+        let name = if matches!(mechanism, Mechanism::AesGcm(_)) { &aes } else { &rsa };
+        let outcome = attempt(token, |session| {
+            WrappingKey::create_or_adopt(session, name, mechanism)?;
+            try_wrapping(session, name, mechanism)
+        });
+        (mechanism, outcome)
+    });
+    let p256 = attempt(token, |session| try_signing(session, &p256, Algorithm::P256));
+    let ed25519 = attempt(token, |session| try_signing(session, &ed25519, Algorithm::Ed25519));
+    let leftovers = (labels.into_iter())
+        .filter(|label| token.with_session(|session| WrappingKey::destroy(session, label)).is_err())
+        .collect();
+    Ok(Survey {
+        token: token.attributes().iter().map(|(name, v)| ((*name).into(), v.clone())).collect(),
+        max_sessions: token.max_sessions(),
+        mechanisms: mechanisms.into(),
+        p256,
+        ed25519,
+        configured_key,
+        leftovers,
+    })
+}
+
+/// Keeps the facts of a failure, without the advice to run this very check.
+fn attempt<T>(token: &Token, work: impl FnOnce(&Session) -> Result<T, Fault>) -> Result<T, String> {
+    token.with_session(work).map_err(|fault| {
+        let (Fault::Broken(why)
+        | Fault::Ambiguous(why)
+        | Fault::Exhausted(why)
+        | Fault::Pin(why)
+        | Fault::Misconfigured(why)) = fault;
+        why.split("; `kesbox hsm check`").next().unwrap_or_default().to_owned()
+    })
+}
+
+fn try_wrapping(
+    session: &Session,
+    name: &KeyName,
+    mechanism: Mechanism,
+) -> Result<(Duration, Duration), Fault> {
+    let key = WrappingKey::find(session, name, mechanism)?;
+    key.ensure_safe(session, name)?;
+    let binding = Binding::of(b"kesbox hsm check");
+    let (wrap_time, records) = median(|| key.wrap(session, Canary::ANSWER, binding))?;
+    let (unwrap_time, _) = median(|| key.unwrap(session, &records[0], binding))?;
+
+    let mut ivs = IvHistory::default();
+    let mut decoded = records.iter().filter_map(Record::decode);
+    if !decoded.all(|record| record.iv().is_none_or(|iv| ivs.insert(iv))) {
+        return Err(Fault::Misconfigured("the token repeated an IV".into()));
+    }
+    // The last byte belongs to the tag or the signature, which some tokens might not check.
+    let mut altered = records[0].as_bytes().to_vec();
+    *altered.last_mut().expect("a record is not empty") ^= 1;
+    if key.unwrap(session, &Wrapped::from_bytes(altered), binding).is_ok() {
+        return Err(Fault::Misconfigured("the token opened an altered record".into()));
+    }
+    Ok((wrap_time, unwrap_time))
+}
+
+fn try_signing(session: &Session, name: &KeyName, algorithm: Algorithm) -> Result<Duration, Fault> {
+    let key = SigningKey::create(session, name, algorithm)?;
+    Ok(median(|| key.sign(session, &rand::random()))?.0)
+}
+
+fn median<T>(operation: impl Fn() -> Result<T, Fault>) -> Result<(Duration, Vec<T>), Fault> {
+    let (mut times, mut results) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        let began = Instant::now();
+        results.push(operation()?);
+        times.push(began.elapsed());
+    }
+    times.sort();
+    Ok((times[ROUNDS / 2], results))
+}
