@@ -14,8 +14,8 @@ pub(super) const FILE_LIMIT: u64 = 64 << 10;
 
 #[derive(clap::Args)]
 pub struct CustodianArgs {
-    /// A custodian's age or SSH public key, or a file that holds one; repeat for each custodian
-    #[arg(long = "custodian", value_name = "KEY", requires = "threshold")]
+    /// A custodian's age or SSH public key, or a file that holds one; give one for each custodian
+    #[arg(long = "custodian", value_name = "KEY", num_args = 1.., requires = "threshold")]
     keys: Vec<String>,
 
     /// How many custodians it takes to recover
