@@ -1,10 +1,10 @@
 //! What the log says about a change to keys, trust or the active bundle.
 
 use kesbox_policy::{Digest, Identity};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
     Init,
@@ -38,14 +38,14 @@ pub struct Change {
 }
 
 /// The part of a change that its outcome repeats, so that one filter finds both.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Subject {
-    id: String,
+    pub id: String,
     action: Action,
     #[serde(skip_serializing_if = "Option::is_none")]
     identity: Option<Identity>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    key: Option<String>,
+    pub key: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy_bundle_sha256: Option<Digest>,
 }

@@ -5,6 +5,7 @@ mod change;
 mod format;
 mod provenance;
 mod read;
+mod unfinished;
 mod write;
 
 pub use change::{Action, Change};

@@ -37,6 +37,14 @@ impl Reader {
         Ok(Self(Input::Chains(chains.collect::<Result<_>>()?)))
     }
 
+    /// Reads the changes in a folder's last `segments` segments.
+    pub(in crate::audit) fn latest_changes(folder: &Path, segments: usize) -> Result<Self> {
+        let (mut source, _) = Source::snapshot(folder)?;
+        let parts = &mut source.parts[Chain::Changes];
+        parts.drain(..parts.len().saturating_sub(segments));
+        Ok(Self(Input::Chains(vec![Lines::new(Walk::new(&source, Chain::Changes))?])))
+    }
+
     /// Saves time by passing over most records outside a period. Every change is still read.
     pub fn narrow(&mut self, since: Option<Timestamp>, until: Option<Timestamp>) {
         let Input::Chains(chains) = &mut self.0 else { return };

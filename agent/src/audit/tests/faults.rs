@@ -217,3 +217,27 @@ fn an_idle_log_leaves_the_hsm_alone() {
         assert_eq!(fixture.signer.signatures.load(Relaxed), 1);
     });
 }
+
+#[test]
+fn a_change_cut_short_by_a_crash_is_settled_once_from_the_store() {
+    let fixture = Fixture::new();
+    fixture.serve("finished");
+    let changes = ChangeLog::open(&fixture.state()).unwrap();
+    fixture.runtime.block_on(async {
+        let begin = |key| changes.begin(Change::new(Action::KeyRotate).key(key));
+        std::mem::forget(begin("crashed").await.unwrap());
+        let started = jiff::Timestamp::now();
+        std::mem::forget(begin("running").await.unwrap());
+
+        let down = |_| async { Err::<(), _>(anyhow::anyhow!("the store is down")) };
+        assert_fails(changes.settle(started, down).await, "the store is down");
+        for _ in 0..2 {
+            changes.settle(started, |key| async move { Ok([key]) }).await.unwrap();
+        }
+    });
+    let outcomes = fixture.events("outcome");
+    assert_eq!(outcomes.len(), 2);
+    assert_eq!(outcomes[1]["id"], fixture.events("change")[1]["id"]);
+    assert_eq!(outcomes[1]["outcome"], "interrupted");
+    assert_eq!(outcomes[1]["found"][0], "crashed");
+}

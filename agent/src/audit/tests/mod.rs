@@ -27,6 +27,8 @@ use super::format::batch::{BatchReader, Header, Payload};
 use super::format::folder::Folder;
 use super::*;
 
+type Batches = Vec<(Header, Payload)>;
+
 /// Holds the key with a given seed, or none during an outage.
 #[derive(Clone, Default)]
 struct Signer {
@@ -207,7 +209,7 @@ fn paths_in(paths: &[PathBuf]) -> Vec<String> {
     records_in(paths).iter().filter_map(|record| Some(record["path"].as_str()?.into())).collect()
 }
 
-fn read_batches(path: &PathBuf) -> Vec<(Header, Payload)> {
+fn read_batches(path: &PathBuf) -> Batches {
     let file = fs::File::open(path).unwrap();
     let length = file.metadata().unwrap().len();
     let mut reader = BatchReader::new(file.into(), 0, length);

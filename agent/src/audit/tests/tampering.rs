@@ -11,7 +11,7 @@ fn served_thrice() -> Fixture {
 }
 
 /// Edits a chain's batches, then makes every hash and the head file right again.
-fn forge(fixture: &Fixture, chain: Chain, edit: impl FnOnce(&mut Vec<(Header, Payload)>)) {
+fn forge(fixture: &Fixture, chain: Chain, edit: impl FnOnce(&mut Batches)) {
     let (folder, segment) = (fixture.audit(), fixture.segment(chain));
     let mut batches = read_batches(&segment);
     HeadFile::create(&folder, chain, batches[0].0.log).unwrap();
@@ -36,7 +36,7 @@ fn replace_text(batches: &mut [(Header, Payload)], from: &str, to: &str) {
 #[test]
 fn a_change_to_any_byte_is_found() {
     let mut fixture = Fixture::new();
-    fixture.settings.checkpoint_interval = Duration::from_hours(1);
+    fixture.settings.checkpoint_interval = Duration::from_mins(5);
     fixture.serve("k");
     let (copy, _) = fixture.export("copy", None);
     let segments =
@@ -61,7 +61,7 @@ fn a_removed_repeated_or_moved_batch_is_found() {
     let (copy, _) = fixture.export("copy", None);
     let original = fs::read(&copy).unwrap();
     let count = read_batches(&copy).len();
-    let check = |edit: &dyn Fn(&mut Vec<(Header, Payload)>)| {
+    let check = |edit: &dyn Fn(&mut Batches)| {
         fs::write(&copy, &original).unwrap();
         let mut batches = read_batches(&copy);
         edit(&mut batches);
@@ -72,7 +72,7 @@ fn a_removed_repeated_or_moved_batch_is_found() {
     for index in 1..count {
         assert!(check(&|batches| drop(batches.remove(index))).is_err(), "{index}");
         assert!(check(&|batches| batches.truncate(index)).is_err(), "{index}");
-        let repeat = |batches: &mut Vec<(Header, Payload)>| {
+        let repeat = |batches: &mut Batches| {
             let (header, payload) = &batches[index];
             batches.push((*header, Payload { frames: payload.frames.clone(), span: payload.span }));
         };
@@ -85,7 +85,7 @@ fn a_removed_repeated_or_moved_batch_is_found() {
 fn a_rewrite_with_correct_hashes_is_found() {
     let fixture = served_thrice();
     let restore = fixture.save();
-    type Edit = fn(&mut Vec<(Header, Payload)>);
+    type Edit = fn(&mut Batches);
     let edits: [(Chain, Edit, &str); 5] = [
         (Chain::Requests, |b| replace_text(b, "generate/b", "generate/x"), "have been rewritten"),
         (Chain::Changes, |b| b.swap(0, 2), "have been rewritten"),

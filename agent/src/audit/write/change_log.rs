@@ -19,7 +19,7 @@ use crate::audit::format::folder::Folder;
 use crate::audit::format::{Chain, event};
 use crate::files::MIB;
 
-const SEGMENT_SIZE: u64 = 64 * MIB;
+const SEGMENT_SIZE: u64 = 4 * MIB;
 /// Records that arrive during one write share the next, up to about this many bytes.
 const BATCH_SIZE: usize = 1 << 20;
 const QUEUE_LIMIT: usize = 16_384;
@@ -80,9 +80,25 @@ impl ChangeLog {
             if_dropped: Some(Outcome::Failed { error: "given up before it began".into() }),
         };
         let result = written.await.map_err(|_| "its writer has stopped".to_owned()).flatten();
-        pending.if_dropped = result.is_ok().then_some(Outcome::Interrupted);
+        pending.if_dropped = result.is_ok().then_some(Outcome::Interrupted { found: None });
         result.map_err(|error| anyhow!(error).context("cannot write the audit log"))?;
         Ok(pending)
+    }
+
+    pub(in crate::audit) fn folder(&self) -> &Path {
+        self.appender.folder.path()
+    }
+
+    /// Logs what a change from an earlier run has left in the store.
+    pub(in crate::audit) async fn interrupted(
+        &self,
+        subject: &Subject,
+        found: Value,
+    ) -> Result<()> {
+        let outcome = Outcome::Interrupted { found: Some(found) };
+        // Like any outcome, it is written again until that succeeds.
+        let _ = self.submit("outcome", &Ending { subject, outcome })?.await;
+        Ok(())
     }
 
     fn submit(&self, event: &str, body: &impl Serialize) -> Result<Written> {
@@ -124,15 +140,8 @@ impl PendingChange {
     }
 
     fn submit(&self, outcome: Outcome) -> Option<Written> {
-        #[derive(Serialize)]
-        struct Line<'a> {
-            #[serde(flatten)]
-            subject: &'a Subject,
-            #[serde(flatten)]
-            outcome: Outcome,
-        }
         self.log
-            .submit("outcome", &Line { subject: &self.subject, outcome })
+            .submit("outcome", &Ending { subject: &self.subject, outcome })
             .inspect_err(|error| tracing::error!("the outcome of a change is lost: {error:#}"))
             .ok()
     }
@@ -147,11 +156,24 @@ impl Drop for PendingChange {
 }
 
 #[derive(Serialize)]
+struct Ending<'a> {
+    #[serde(flatten)]
+    subject: &'a Subject,
+    #[serde(flatten)]
+    outcome: Outcome,
+}
+
+#[derive(Serialize)]
 #[serde(tag = "outcome", rename_all = "lowercase")]
 enum Outcome {
     Done,
-    Failed { error: String },
-    Interrupted,
+    Failed {
+        error: String,
+    },
+    Interrupted {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        found: Option<Value>,
+    },
 }
 
 type Written = oneshot::Receiver<Result<(), String>>;

@@ -26,6 +26,8 @@ use crate::audit::format::folder::Folder;
 use crate::audit::format::{Chain, PerChain, Position};
 use crate::files::{self, MIB};
 
+/// Well within the stretch of unsigned records that `verify` accepts.
+const LONGEST_CHECKPOINT_INTERVAL: Duration = Duration::from_mins(5);
 /// How long shutdown waits for the disk, and then for the HSM.
 const LAST_FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 const LAST_CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -91,6 +93,10 @@ impl AuditLog {
         signer: impl CheckpointSigner,
     ) -> Result<Self> {
         ensure!(settings.budget >= SMALLEST_BUDGET, "the audit log's budget must be 1 MiB or more");
+        ensure!(
+            settings.checkpoint_interval <= LONGEST_CHECKPOINT_INTERVAL,
+            "audit checkpoints must be at most 5 minutes apart"
+        );
         let claim = claim(state)?;
         let changes = ChangeLog::open(state)?;
         let chains = Arc::new(Chains::open(state, &changes, settings.budget, claim)?);
