@@ -7,6 +7,7 @@ pub mod client;
 pub mod config;
 pub mod files;
 pub mod inert;
+pub mod signing;
 pub mod tls;
 pub mod vault;
 pub mod wire;

@@ -1,0 +1,28 @@
+//! The signers' side of dual control: making keys, signing, publishing and rotation.
+//!
+//! Everything here blocks, and must not be called from an async task.
+
+mod keys;
+mod publish;
+mod resign;
+mod rotation;
+mod shelf;
+mod show;
+mod sign;
+mod signer_file;
+mod token;
+mod transit;
+mod trust;
+mod vault_policy;
+
+pub use keys::{KeyHome, Keys};
+pub use publish::{Publication, publish};
+pub use resign::{Resigner, Step};
+pub use rotation::{Retirement, Scope, rotate};
+pub use shelf::Shelf;
+pub use show::show_content;
+pub use sign::SigningRequest;
+pub use signer_file::SignerFile;
+pub use token::KeyType;
+pub use trust::{add_signer, current_key, remove_signer, write_trust};
+pub use vault_policy::{approval_policy, resigner_policy};

@@ -1,0 +1,87 @@
+//! One person's signature on a bundle.
+
+use anyhow::{Result, ensure};
+use kesbox_policy::{
+    Candidate, Expected, KeyVersion, Manifest, PublicKey, Quoted, Role, Signature, Trust,
+    UnverifiedBundle,
+};
+
+use super::{Keys, SignerFile, current_key};
+
+/// A bundle that this signer may sign. Making one needs no PIN, so refusals come first.
+pub struct SigningRequest<'a> {
+    bundle: &'a UnverifiedBundle,
+    pub(super) key: TrustedKey<'a>,
+}
+
+impl<'a> SigningRequest<'a> {
+    /// `review` is called when a secondary signs policies, and must pass.
+    pub fn new(
+        bundle: &'a UnverifiedBundle,
+        trust: &'a Trust,
+        signer: &'a SignerFile,
+        review: impl FnOnce(&Candidate) -> Result<()>,
+    ) -> Result<Self> {
+        let key = TrustedKey::of(signer, trust)?;
+        let manifest = bundle.manifest();
+        let is_policy = manifest.kind == Manifest::POLICY;
+        match signer.role() {
+            // Nobody should sign what no node would load.
+            Role::Primary if is_policy => drop(bundle.candidate().preview()?),
+            Role::Primary => {}
+            Role::Secondary => {
+                trust.verify_primary(bundle, Expected { kind: &manifest.kind, fleet: None })?;
+                let holder = trust.signer(signer.name()).and_then(|signer| signer.holder.as_ref());
+                ensure!(
+                    holder.is_none_or(|holder| person(holder) != person(&manifest.author)),
+                    "{} wrote this change and cannot approve it; ask another secondary signer",
+                    Quoted(&manifest.author)
+                );
+                if is_policy {
+                    review(bundle.candidate())?;
+                }
+            }
+        }
+        Ok(Self { bundle, key })
+    }
+
+    pub fn key_version(&self) -> KeyVersion {
+        self.key.version
+    }
+
+    /// The bundle with this role's signature added or replaced.
+    pub fn sign(&self, keys: &dyn Keys) -> Result<UnverifiedBundle> {
+        self.key.sign(self.bundle, keys)
+    }
+}
+
+/// The version of a signer's key that the trust file says to use.
+pub(super) struct TrustedKey<'a> {
+    pub signer: &'a SignerFile,
+    pub version: KeyVersion,
+    public: &'a PublicKey,
+}
+
+impl<'a> TrustedKey<'a> {
+    pub fn of(signer: &'a SignerFile, trust: &'a Trust) -> Result<Self> {
+        let (version, public) = current_key(trust, signer.name())?;
+        Ok(Self { signer, version, public })
+    }
+
+    pub fn sign(&self, bundle: &UnverifiedBundle, keys: &dyn Keys) -> Result<UnverifiedBundle> {
+        let (name, key_version) = (self.signer.name(), self.version);
+        let signature = keys.sign(key_version, bundle.digest())?;
+        ensure!(
+            self.public.verifies(bundle.digest(), &signature),
+            "the key that signed is not the trusted {key_version} of {name} ({}); \
+             check that this is the right token or Vault",
+            self.public.fingerprint()
+        );
+        let signature = Signature { signer: name.to_owned(), key_version, signature };
+        Ok(bundle.with_signature(self.signer.role(), signature))
+    }
+}
+
+fn person(name: &str) -> String {
+    name.to_lowercase().split_whitespace().collect()
+}
