@@ -22,10 +22,13 @@ impl SigningToken {
         Ok(Self(token))
     }
 
-    /// Creates a key that cannot be extracted, and gives its DER SubjectPublicKeyInfo.
+    /// Creates a key that cannot be extracted, or adopts such a key if the label has one, and
+    /// gives its DER SubjectPublicKeyInfo.
     pub fn create_key(&self, label: &str, algorithm: Algorithm) -> Result<Vec<u8>, HsmError> {
         let name = KeyName::labelled(label);
-        let key = self.0.with_session(|session| SigningKey::create(session, &name, algorithm))?;
+        let key = self
+            .0
+            .with_session(|session| SigningKey::create_or_adopt(session, &name, algorithm))?;
         Ok(key.public_key())
     }
 

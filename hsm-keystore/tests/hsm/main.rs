@@ -1,4 +1,7 @@
 //! The HSM handle and its worker, on real tokens.
 
+mod mechanisms;
+mod outages;
+mod pins;
 mod rig;
 mod wrapping;

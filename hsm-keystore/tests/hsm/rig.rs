@@ -1,9 +1,9 @@
 //! A token of the test's own, and handles to it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use kesbox_harness::{PATIENCE, Run, Token, tool};
+use kesbox_harness::{FaultyHsm, PATIENCE, Run, Token, tool};
 use kesbox_keystore::hsm::{Hsm, HsmError, HsmSettings, Worker};
 use tempfile::TempDir;
 
@@ -25,6 +25,20 @@ impl Rig {
         let mut settings = HsmSettings::new(Token::uri("wrap-1").parse().unwrap(), worker);
         settings.timeout = PATIENCE;
         Self { token, settings, state: TempDir::new().unwrap() }
+    }
+
+    /// Reaches the token through the fault module.
+    pub fn faulty() -> (Self, FaultyHsm) {
+        let (mut rig, faults) = (Self::new(), FaultyHsm::create());
+        let (name, value) = faults.variable();
+        rig.use_module(FaultyHsm::module(), name, value);
+        (rig, faults)
+    }
+
+    pub fn use_module(&mut self, path: PathBuf, variable: &str, value: &Path) {
+        let Worker::Child { module, env, .. } = &mut self.settings.worker else { unreachable!() };
+        *module = path;
+        env.insert(variable.into(), value.display().to_string());
     }
 
     pub fn with_mechanism(mut self, mechanism: &str) -> Self {

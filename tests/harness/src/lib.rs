@@ -4,6 +4,7 @@
 //! A part that is missing or does not start panics, so a test can fail but never skip.
 
 mod client;
+mod faulty_hsm;
 mod load;
 mod minio;
 mod node;
@@ -18,6 +19,7 @@ mod wait;
 mod web;
 
 pub use client::{Client, DataKey, Protocol, Reply, b64, unb64};
+pub use faulty_hsm::{Call, Fault, Faults, FaultyHsm, Gcm};
 pub use load::{Load, Tally};
 pub use minio::Minio;
 pub use node::Node;

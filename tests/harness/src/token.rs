@@ -14,7 +14,7 @@ pub struct Token {
 }
 
 impl Token {
-    pub const MODULE: &str = "/usr/lib/softhsm/libsofthsm2.so";
+    pub const MODULE: &str = kesbox_fault_module::SOFTHSM;
     pub const LABEL: &str = "kesbox";
     pub const PIN: &str = "user-pin-5309";
     pub const SO_PIN: &str = "officer-pin-8675";

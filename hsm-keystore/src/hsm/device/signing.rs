@@ -25,23 +25,21 @@ pub struct SigningKey {
 }
 
 impl SigningKey {
-    pub fn create(session: &Session, name: &KeyName, algorithm: Algorithm) -> Result<Self, Fault> {
-        let (mechanism, curve) = match algorithm {
-            Algorithm::Ed25519 => (Mechanism::EccEdwardsKeyPairGen, ED25519_NAME),
-            Algorithm::P256 => (Mechanism::EccKeyPairGen, P256_OID),
-        };
-        let common = name.for_new_key(session)?;
-        let curve = [Attribute::EcParams(curve.into())];
-        let public = [&common[..], &objects::public(false, true), &curve].concat();
-        let private = [&common[..], &objects::protected(false, true)].concat();
-        session.generate_key_pair(&mechanism, &public, &private)?;
-        Self::adopt(session, name, algorithm)
-    }
-
-    /// Gives the P-256 key of this name, which is created if the token has none.
-    pub fn create_or_adopt_p256(session: &Session, name: &KeyName) -> Result<Self, Fault> {
-        let obtain = if name.is_taken(session)? { Self::adopt } else { Self::create };
-        obtain(session, name, Algorithm::P256)
+    /// Gives the key of this name, which is created if the token has none.
+    pub fn create_or_adopt(
+        session: &Session,
+        name: &KeyName,
+        algorithm: Algorithm,
+    ) -> Result<Self, Fault> {
+        if !name.is_taken(session)? {
+            generate(session, name, algorithm)?;
+        }
+        let key = Self::find_proven(session, name)?;
+        objects::ensure_protected(session, key.private, name)?;
+        if key.algorithm != algorithm {
+            return Err(Fault::Misconfigured(format!("the key {name} is not {algorithm:?}")));
+        }
+        Ok(key)
     }
 
     pub fn find(session: &Session, name: &KeyName) -> Result<Self, Fault> {
@@ -111,15 +109,6 @@ impl SigningKey {
         }
     }
 
-    fn adopt(session: &Session, name: &KeyName, algorithm: Algorithm) -> Result<Self, Fault> {
-        let key = Self::find_proven(session, name)?;
-        objects::ensure_protected(session, key.private, name)?;
-        if key.algorithm != algorithm {
-            return Err(Fault::Misconfigured(format!("the key {name} is not {algorithm:?}")));
-        }
-        Ok(key)
-    }
-
     fn canonical(&self, signature: &[u8]) -> Option<[u8; 64]> {
         match self.algorithm {
             Algorithm::Ed25519 => signature.try_into().ok(),
@@ -129,6 +118,19 @@ impl SigningKey {
             }
         }
     }
+}
+
+fn generate(session: &Session, name: &KeyName, algorithm: Algorithm) -> Result<(), Fault> {
+    let (mechanism, curve) = match algorithm {
+        Algorithm::Ed25519 => (Mechanism::EccEdwardsKeyPairGen, ED25519_NAME),
+        Algorithm::P256 => (Mechanism::EccKeyPairGen, P256_OID),
+    };
+    let common = name.for_new_key(session)?;
+    let curve = [Attribute::EcParams(curve.into())];
+    let public = [&common[..], &objects::public(false, true), &curve].concat();
+    let private = [&common[..], &objects::protected(false, true)].concat();
+    session.generate_key_pair(&mechanism, &public, &private)?;
+    Ok(())
 }
 
 /// Tokens give the point bare or in an OCTET STRING. Only the length tells which, as a bare point

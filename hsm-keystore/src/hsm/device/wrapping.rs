@@ -12,6 +12,7 @@ use super::signing::SigningKey;
 use crate::hsm::error::Fault;
 use crate::hsm::protocol::Bytes;
 use crate::hsm::record::{Binding, Body, Record};
+use crate::hsm::signing_token::Algorithm;
 use crate::hsm::{Mechanism, Wrapped};
 
 const CHECKSUM_LEN: usize = 16;
@@ -44,7 +45,8 @@ impl WrappingKey {
                 }
                 let key = name.find(session, ObjectClass::PRIVATE_KEY)?;
                 let label = objects::bytes(session, key, AttributeType::Label)?;
-                SigningKey::create_or_adopt_p256(session, &OaepKey::authenticator_name(&label))?;
+                let authenticator = OaepKey::authenticator_name(&label);
+                SigningKey::create_or_adopt(session, &authenticator, Algorithm::P256)?;
             }
         }
         Self::find(session, name, mechanism)?.ensure_safe(session, name)?;

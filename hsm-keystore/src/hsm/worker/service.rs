@@ -9,6 +9,7 @@ use super::{WorkerPaths, login_record, survey};
 use crate::hsm::device::{KeyName, SigningKey, Token, WrappingKey};
 use crate::hsm::error::Fault;
 use crate::hsm::protocol::{self, Reply, Request};
+use crate::hsm::signing_token::Algorithm;
 use crate::hsm::{KeyUri, Mechanism, Pin};
 
 /// One for the token, so that auditors keep their public key when the wrapping key changes.
@@ -48,7 +49,8 @@ impl Service {
             }
             Request::CreateKeys => self.on_token(|to, session| {
                 let is_new = WrappingKey::create_or_adopt(session, &to.name, to.mechanism)?;
-                SigningKey::create_or_adopt_p256(session, &KeyName::labelled(CHECKPOINT_LABEL))?;
+                let checkpoint_key = KeyName::labelled(CHECKPOINT_LABEL);
+                SigningKey::create_or_adopt(session, &checkpoint_key, Algorithm::P256)?;
                 Ok(vec![is_new.into()])
             })?,
             Request::Wrap { secret, binding } => self.on_token(|to, session| {

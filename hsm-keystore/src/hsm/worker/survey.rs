@@ -83,7 +83,7 @@ fn try_wrapping(
 }
 
 fn try_signing(session: &Session, name: &KeyName, algorithm: Algorithm) -> Result<Duration, Fault> {
-    let key = SigningKey::create(session, name, algorithm)?;
+    let key = SigningKey::create_or_adopt(session, name, algorithm)?;
     Ok(median(|| key.sign(session, &rand::random()))?.0)
 }
 

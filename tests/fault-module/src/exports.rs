@@ -1,0 +1,214 @@
+//! SoftHSM2's function list, with some entries replaced.
+//!
+//! Every function here relies on one thing for safety: that its caller passes the pointers that
+//! PKCS#11 demands for the function it stands for. It hands SoftHSM2 those, or its own live locals.
+
+#![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
+
+use std::cell::RefCell;
+use std::ptr::null_mut;
+use std::slice;
+use std::sync::LazyLock;
+
+use cryptoki_sys::*;
+
+use crate::control::{enter, faults};
+use crate::{Call, Gcm, SOFTHSM};
+
+const CKM_CLOUDHSM_AES_GCM: CK_MECHANISM_TYPE = 0x8000_1087;
+const CKM_CLOUDKMS_AES_GCM: CK_MECHANISM_TYPE = 0x8001_E101;
+
+static REAL: LazyLock<CK_FUNCTION_LIST> = LazyLock::new(|| {
+    // SAFETY: SoftHSM2 is a PKCS#11 module, and it is never unloaded.
+    unsafe {
+        let library = Box::leak(Box::new(Pkcs11::new(SOFTHSM).unwrap()));
+        let mut list = null_mut();
+        assert_eq!(library.C_GetFunctionList(&mut list), CKR_OK);
+        *list
+    }
+});
+
+static OURS: LazyLock<CK_FUNCTION_LIST> = LazyLock::new(|| CK_FUNCTION_LIST {
+    C_Initialize: Some(initialize),
+    C_GetTokenInfo: Some(get_token_info),
+    C_Login: Some(login),
+    C_FindObjectsInit: Some(find_objects_init),
+    C_EncryptInit: Some(encrypt_init),
+    C_Encrypt: Some(encrypt),
+    C_DecryptInit: Some(decrypt_init),
+    C_Decrypt: Some(decrypt),
+    C_Sign: Some(sign),
+    ..*REAL
+});
+
+thread_local! {
+    /// The IV that the "token" made for this thread's encryption, and the caller's IV buffer.
+    static MADE_IV: RefCell<Option<(Gcm, Vec<u8>, *mut u8)>> = const { RefCell::new(None) };
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn C_GetFunctionList(list: *mut *const CK_FUNCTION_LIST) -> CK_RV {
+    *list = &*OURS;
+    CKR_OK
+}
+
+unsafe extern "C" fn initialize(arguments: CK_VOID_PTR) -> CK_RV {
+    enter(Call::Initialize).map_or_else(|code| code, |_| REAL.C_Initialize.unwrap()(arguments))
+}
+
+unsafe extern "C" fn get_token_info(slot: CK_SLOT_ID, info: CK_TOKEN_INFO_PTR) -> CK_RV {
+    let code = REAL.C_GetTokenInfo.unwrap()(slot, info);
+    (*info).flags |= faults().token_flags;
+    code
+}
+
+unsafe extern "C" fn login(
+    session: CK_SESSION_HANDLE,
+    user: CK_USER_TYPE,
+    pin: *mut u8,
+    len: CK_ULONG,
+) -> CK_RV {
+    enter(Call::Login).map_or_else(|code| code, |_| REAL.C_Login.unwrap()(session, user, pin, len))
+}
+
+unsafe extern "C" fn find_objects_init(
+    session: CK_SESSION_HANDLE,
+    template: CK_ATTRIBUTE_PTR,
+    len: CK_ULONG,
+) -> CK_RV {
+    let find = |_| REAL.C_FindObjectsInit.unwrap()(session, template, len);
+    enter(Call::Find).map_or_else(|code| code, find)
+}
+
+unsafe extern "C" fn encrypt_init(
+    session: CK_SESSION_HANDLE,
+    mechanism: CK_MECHANISM_PTR,
+    key: CK_OBJECT_HANDLE,
+) -> CK_RV {
+    let (faults, key) = (faults(), meant_key(session, key));
+    MADE_IV.set(None);
+    let (wanted_len, made_len) = match (faults.gcm, (*mechanism).mechanism) {
+        (Gcm::SoftHsm, _) => return REAL.C_EncryptInit.unwrap()(session, mechanism, key),
+        (Gcm::Appended, CKM_AES_GCM) => (0, 16),
+        (Gcm::WrittenBack, CKM_AES_GCM)
+        | (Gcm::CloudHsm, CKM_CLOUDHSM_AES_GCM)
+        | (Gcm::Google, CKM_CLOUDKMS_AES_GCM) => (12, 12),
+        _ => return CKR_MECHANISM_INVALID,
+    };
+    let given = *(*mechanism).pParameter.cast::<CK_GCM_PARAMS>();
+    let given_iv = slice::from_raw_parts_mut(given.pIv, given.ulIvLen as usize);
+    if given_iv.len() != wanted_len || given_iv.iter().any(|&byte| byte != 0) {
+        return CKR_MECHANISM_PARAM_INVALID;
+    }
+    let mut iv = vec![0x42; made_len];
+    if !faults.repeat_iv {
+        rand::fill(&mut iv[..]);
+    }
+    if faults.gcm == Gcm::WrittenBack {
+        given_iv.copy_from_slice(&iv);
+    }
+    let mut params = CK_GCM_PARAMS { pIv: iv.as_mut_ptr(), ulIvLen: made_len as _, ..given };
+    let mut standard =
+        CK_MECHANISM { mechanism: CKM_AES_GCM, pParameter: (&raw mut params).cast(), ..*mechanism };
+    let code = REAL.C_EncryptInit.unwrap()(session, &mut standard, key);
+    MADE_IV.set(Some((faults.gcm, iv, given.pIv)));
+    code
+}
+
+unsafe extern "C" fn encrypt(
+    session: CK_SESSION_HANDLE,
+    input: *mut u8,
+    input_len: CK_ULONG,
+    output: *mut u8,
+    output_len: *mut CK_ULONG,
+) -> CK_RV {
+    let real = || REAL.C_Encrypt.unwrap()(session, input, input_len, output, output_len);
+    let code = produce(Call::Encrypt, output, output_len, real);
+    MADE_IV.with_borrow(|made| match made {
+        _ if code != CKR_OK => {}
+        Some((Gcm::Google, iv, buffer)) if !output.is_null() => {
+            buffer.copy_from(iv.as_ptr(), iv.len());
+        }
+        Some((gcm @ (Gcm::Appended | Gcm::CloudHsm), iv, _)) => {
+            // The caller sized its buffer by the length query, which also came through here.
+            let len = *output_len as usize;
+            *output_len += iv.len() as CK_ULONG;
+            if !output.is_null() {
+                let whole = slice::from_raw_parts_mut(output, len + iv.len());
+                whole[len..].copy_from_slice(iv);
+                whole.rotate_right(if *gcm == Gcm::CloudHsm { iv.len() } else { 0 });
+            }
+        }
+        _ => {}
+    });
+    code
+}
+
+unsafe extern "C" fn decrypt_init(
+    session: CK_SESSION_HANDLE,
+    mechanism: CK_MECHANISM_PTR,
+    key: CK_OBJECT_HANDLE,
+) -> CK_RV {
+    let mut mechanism = *mechanism;
+    match (faults().gcm, mechanism.mechanism) {
+        (Gcm::Google | Gcm::Absent, CKM_AES_GCM) => return CKR_MECHANISM_INVALID,
+        (Gcm::Google, CKM_CLOUDKMS_AES_GCM) => mechanism.mechanism = CKM_AES_GCM,
+        _ => {}
+    }
+    REAL.C_DecryptInit.unwrap()(session, &mut mechanism, meant_key(session, key))
+}
+
+unsafe extern "C" fn decrypt(
+    session: CK_SESSION_HANDLE,
+    input: *mut u8,
+    input_len: CK_ULONG,
+    output: *mut u8,
+    output_len: *mut CK_ULONG,
+) -> CK_RV {
+    let real = || REAL.C_Decrypt.unwrap()(session, input, input_len, output, output_len);
+    produce(Call::Decrypt, output, output_len, real)
+}
+
+unsafe extern "C" fn sign(
+    session: CK_SESSION_HANDLE,
+    input: *mut u8,
+    input_len: CK_ULONG,
+    output: *mut u8,
+    output_len: *mut CK_ULONG,
+) -> CK_RV {
+    let real = || REAL.C_Sign.unwrap()(session, input, input_len, output, output_len);
+    produce(Call::Sign, output, output_len, real)
+}
+
+/// Runs a call that fills `output`, or that only gives its length when `output` is null.
+unsafe fn produce(
+    call: Call,
+    output: *mut u8,
+    output_len: *mut CK_ULONG,
+    real: impl FnOnce() -> CK_RV,
+) -> CK_RV {
+    match if output.is_null() { Ok(false) } else { enter(call) } {
+        Err(code) => code,
+        Ok(garble) => {
+            let code = real();
+            if garble && code == CKR_OK {
+                rand::fill(slice::from_raw_parts_mut(output, *output_len as usize));
+            }
+            code
+        }
+    }
+}
+
+/// The key that a handle stands for at the moment.
+unsafe fn meant_key(session: CK_SESSION_HANDLE, mut key: CK_OBJECT_HANDLE) -> CK_OBJECT_HANDLE {
+    if let Some(mut label) = faults().impostor {
+        let (value, len) = (label.as_mut_ptr().cast(), label.len() as CK_ULONG);
+        let mut template = CK_ATTRIBUTE { type_: CKA_LABEL, pValue: value, ulValueLen: len };
+        let mut found = 0;
+        REAL.C_FindObjectsInit.unwrap()(session, &mut template, 1);
+        REAL.C_FindObjects.unwrap()(session, &mut key, 1, &mut found);
+        REAL.C_FindObjectsFinal.unwrap()(session);
+        assert_eq!(found, 1, "the token has no key labelled {label}");
+    }
+    key
+}
