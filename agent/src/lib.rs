@@ -2,6 +2,7 @@
 
 pub mod artifacts;
 pub mod audit;
+pub mod bundles;
 pub mod cli;
 pub mod client;
 pub mod config;

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod bundle;
+mod compare;
 mod identity;
 mod operation;
 mod pattern;
@@ -17,6 +18,7 @@ pub use bundle::{
     BundleError, Candidate, Expected, MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE, Manifest,
     PartlySignedBundle, Succession, Unblock, UnverifiedBundle, VerifiedBundle,
 };
+pub use compare::{Access, access_gained};
 pub use identity::{Digest, Identity, NotAHash};
 pub use operation::{Operation, Request};
 pub use pattern::{MAX_RULE_LENGTH, MAX_WILDCARD_SEGMENTS, RuleFault};

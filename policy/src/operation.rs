@@ -1,5 +1,7 @@
 //! What can be asked of a server, and how a path names it.
 
+use crate::text::{is_valid_name, listing_prefix};
+
 /// How rules grant an operation.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Grant {
@@ -95,6 +97,15 @@ impl Operation {
         matches!(self.grant(), Grant::SpelledOut)
     }
 
+    /// The operations that must all be allowed for this one to be: itself, unless it is a bulk
+    /// call or a rewrap.
+    pub fn judged_as(&self) -> &[Self] {
+        match self.grant() {
+            Grant::As(others) => others,
+            _ => std::slice::from_ref(self),
+        }
+    }
+
     pub(crate) const fn bit(self) -> u64 {
         1 << self as u32
     }
@@ -133,6 +144,14 @@ impl<'a> Request<'a> {
     /// The whole rest of the path after the route; empty if the route takes none.
     pub fn argument(&self) -> &'a str {
         self.argument
+    }
+
+    /// Whether the argument is the name or listing prefix that the route takes.
+    pub fn has_valid_argument(&self) -> bool {
+        match self.operation {
+            operation if operation.is_listing() => listing_prefix(self.argument).is_some(),
+            operation => !operation.takes_argument() || is_valid_name(self.argument),
+        }
     }
 
     pub fn path(&self) -> &'a str {

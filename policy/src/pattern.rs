@@ -3,7 +3,7 @@
 //! A final `*` matches any rest of the path. Every other wildcard stays within one segment. The
 //! route's part of the match is worked out once, so a request only compares its argument.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use foldhash::HashMap;
 use globset::{GlobBuilder, GlobMatcher};
@@ -17,6 +17,8 @@ pub const MAX_RULE_LENGTH: usize = 256;
 /// The most different segments in one set of policies that need more than a plain or final `*`.
 /// Each becomes an automaton, which costs far more than a comparison.
 pub const MAX_WILDCARD_SEGMENTS: usize = 4096;
+
+const WILDCARDS: [char; 6] = ['*', '?', '[', ']', '{', '}'];
 
 /// Why a rule is malformed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -43,8 +45,10 @@ pub(crate) struct Pattern {
     routes: u64,
 }
 
-enum Segment {
+/// What stands between two slashes of a rule.
+pub(crate) enum Segment {
     Exact(Box<str>),
+    /// Plain text and a final `*`, which is kept.
     Prefix(Box<str>),
     Glob(Arc<GlobMatcher>),
 }
@@ -94,16 +98,21 @@ impl Pattern {
             && self.matches_segments(self.argument_segments(operation), argument)
     }
 
-    /// Whether the rule can match this operation with an argument that the server would accept.
-    pub(crate) fn is_usable_on(&self, operation: Operation) -> bool {
-        self.routes & operation.bit() != 0
-            && match self.argument_segments(operation) {
-                [] | [Segment::Glob(_)] => true,
-                [Segment::Prefix(prefix)] => is_name_prefix(prefix),
-                [Segment::Exact(prefix)] if operation.is_listing() => is_name_prefix(prefix),
-                [Segment::Exact(name)] => is_valid_name(name),
-                _ => false,
-            }
+    /// The arguments with which the rule matches this operation, unless the server would accept
+    /// none of them.
+    pub(crate) fn scope(&self, operation: Operation) -> Option<&Segment> {
+        static EVERY_NAME: LazyLock<Segment> = LazyLock::new(|| Segment::Prefix("*".into()));
+        let scope = match self.argument_segments(operation) {
+            _ if self.routes & operation.bit() == 0 => return None,
+            [] => &EVERY_NAME,
+            [only] => only,
+            _ => return None,
+        };
+        let is_usable = match scope {
+            Segment::Exact(name) if !operation.is_listing() => is_valid_name(name),
+            _ => is_name_prefix(scope.stem()),
+        };
+        is_usable.then_some(scope)
     }
 
     /// The part of the rule that an argument must match; empty if every argument does.
@@ -161,19 +170,31 @@ const ARGUMENT_POSITION: [usize; Operation::ALL.len()] = {
 impl Segment {
     fn new(text: &str, globs: &mut Globs) -> Result<Self, RuleFault> {
         let stem = text.strip_suffix('*').unwrap_or(text);
-        if stem.contains(['*', '?', '[', ']', '{', '}']) {
+        if stem.contains(WILDCARDS) {
             globs.compile(text).map(Self::Glob)
         } else if stem.len() < text.len() {
-            Ok(Self::Prefix(stem.into()))
+            Ok(Self::Prefix(text.into()))
         } else {
             Ok(Self::Exact(text.into()))
         }
     }
 
-    fn matches(&self, text: &str) -> bool {
+    pub(crate) fn text(&self) -> &str {
+        match self {
+            Self::Exact(text) | Self::Prefix(text) => text,
+            Self::Glob(glob) => glob.glob().glob(),
+        }
+    }
+
+    /// What comes before the first wildcard, and so begins every match.
+    pub(crate) fn stem(&self) -> &str {
+        self.text().split(WILDCARDS).next().unwrap_or_default()
+    }
+
+    pub(crate) fn matches(&self, text: &str) -> bool {
         match self {
             Self::Exact(exact) => **exact == *text,
-            Self::Prefix(prefix) => text.starts_with(&**prefix),
+            Self::Prefix(prefix) => text.starts_with(&prefix[..prefix.len() - 1]),
             Self::Glob(glob) => glob.is_match(text),
         }
     }

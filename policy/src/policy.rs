@@ -160,7 +160,7 @@ impl Policy {
     pub fn warnings(&self) -> Vec<Warning> {
         let unusable = |rules: &[Rule], texts: &[String], warning: fn(String) -> Warning| {
             let usable =
-                |rule: &Rule| Operation::ALL.iter().any(|&op| rule.pattern.is_usable_on(op));
+                |rule: &Rule| Operation::ALL.iter().any(|&op| rule.pattern.scope(op).is_some());
             let pairs = rules.iter().zip(texts);
             pairs.filter(|(rule, _)| !usable(rule)).map(|(_, text)| warning(text.clone())).collect()
         };
@@ -207,14 +207,16 @@ impl Policy {
         Ok(Self { name: name.to_owned(), source, allow, deny, unmatched })
     }
 
+    /// The allow rules, and the deny rules.
+    pub(crate) fn patterns(&self) -> [impl Iterator<Item = &Pattern>; 2] {
+        [&self.allow, &self.deny].map(|rules| rules.iter().map(|rule| &rule.pattern))
+    }
+
     /// The deciding rule: `Ok` if it allows, `Err` if it refuses.
     pub(crate) fn decide(&self, operation: Operation, argument: &str) -> Result<&str, &str> {
-        let own = [operation];
-        let (judged_as, also_denied_as): (&[_], &[_]) = match operation.grant() {
-            Grant::As(others) => (others, &own),
-            _ => (&own, &[]),
-        };
-        for &operation in judged_as.iter().chain(also_denied_as) {
+        let judged_as = operation.judged_as();
+        let own_path = (judged_as != [operation]).then_some(&operation);
+        for &operation in judged_as.iter().chain(own_path) {
             if let Some(reason) = first_match(&self.deny, operation, argument) {
                 return Err(reason);
             }

@@ -100,6 +100,12 @@ impl Rules {
         }
     }
 
+    /// Whether the identity is root or has a policy, and is not blocked.
+    pub fn knows(&self, identity: &Identity) -> bool {
+        (self.root.as_ref() == Some(identity) || self.policies.by_identity.contains_key(identity))
+            && !self.blocked.contains(identity)
+    }
+
     pub fn root(&self) -> Option<&Identity> {
         self.root.as_ref()
     }

@@ -1,5 +1,7 @@
 //! The command line.
 
+pub mod bundle;
+mod explain;
 pub mod hsm;
 mod identity;
 pub mod input;
@@ -44,6 +46,9 @@ enum Command {
     /// Inspect policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
+    /// Build, review, sign and publish policy bundles
+    #[command(subcommand)]
+    Bundle(bundle::BundleCommand),
     /// Make and inspect identities
     Identity(identity::IdentityArgs),
     /// List keys, policies or identities
@@ -78,6 +83,7 @@ impl Command {
         match self {
             Self::Key(command) => command.run(),
             Self::Policy(command) => command.run(),
+            Self::Bundle(command) => command.run(),
             Self::Identity(command) => command.run(),
             Self::Ls(command) => command.run(),
             Self::Status(command) => command.run(),

@@ -16,12 +16,15 @@ pub enum PolicyCommand {
     Info(OnePolicy),
     /// Print a policy's rules
     Show(OnePolicy),
+    /// Say which rule of a bundle or configuration decides a request
+    Explain(super::explain::Explain),
 }
 
 impl PolicyCommand {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Ls(listing) => listing.run(Operation::PolicyList),
+            Self::Explain(explain) => explain.run(),
             Self::Info(policy) => policy.print(Operation::PolicyDescribe, policy.format.json),
             Self::Show(policy) => {
                 policy.print(Operation::PolicyRead, policy.format.json_or_piped())

@@ -87,7 +87,7 @@ fn read_entries(inflated: impl Read) -> Result<Files, BundleError> {
     if padding.iter().any(|&byte| byte != 0) { Err(BundleError::TrailingData) } else { Ok(files) }
 }
 
-fn is_plain_path(path: &str) -> bool {
+pub(super) fn is_plain_path(path: &str) -> bool {
     let is_plain = |part: &str| {
         !part.is_empty()
             && !part.starts_with('.')

@@ -5,10 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{
-    BundleError, Files, Manifest, UnverifiedBundle, checksums, manifest, parse_json, to_json,
+    BundleError, CHECKSUMS, Files, Manifest, UnverifiedBundle, archive, checksums, manifest,
+    parse_json, to_json,
 };
 use crate::identity::Digest;
-use crate::policy::PolicySource;
+use crate::policy::{Policy, PolicySource};
 use crate::rules::Rules;
 
 /// Content that nobody has vouched for. Cloning is cheap.
@@ -30,10 +31,25 @@ impl Candidate {
         policies: BTreeMap<String, PolicySource>,
     ) -> Result<Self, BundleError> {
         let rules = Rules::new(manifest.root_identity(), policies)?;
-        let mut files: Files = rules
-            .policies()
-            .map(|policy| (format!("policies/{}.json", policy.name()), to_json(policy.source())))
-            .collect();
+        let file = |policy: &Policy| {
+            (format!("policies/{}.json", policy.name()), to_json(policy.source()))
+        };
+        Self::of_files(manifest, rules.policies().map(file).collect())
+    }
+
+    /// A bundle of any kind, from its files other than the manifest.
+    pub fn of_files(
+        manifest: &Manifest,
+        mut files: BTreeMap<String, Vec<u8>>,
+    ) -> Result<Self, BundleError> {
+        for path in files.keys() {
+            if !archive::is_plain_path(path) {
+                return Err(BundleError::UnsafePath(path.clone()));
+            }
+            if path == manifest::PATH || path == CHECKSUMS || path.starts_with("signatures/") {
+                return Err(BundleError::RepeatedFile(path.clone()));
+            }
+        }
         files.insert(manifest::PATH.to_owned(), to_json(manifest));
         let checksums = checksums::compute(&files);
         let candidate = Self::new(files, checksums)?;

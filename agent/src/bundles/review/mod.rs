@@ -1,0 +1,200 @@
+//! The reviewer's dry run: what a candidate would change, found without touching a node.
+
+mod cases;
+mod changes;
+mod html;
+mod text;
+mod traffic;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use kesbox_policy::{Candidate, Digest, Identity, Manifest, Request, Rules};
+use serde::Serialize;
+
+pub use cases::{Cases, labels};
+
+use crate::audit::Reader;
+
+/// What a candidate is held against. Each part is optional, and the review says which it lacked.
+#[derive(Default)]
+pub struct Evidence {
+    pub active: Option<Active>,
+    pub cases: Option<Cases>,
+    pub traffic: Option<Reader>,
+}
+
+pub struct Active {
+    pub content: Candidate,
+    pub is_verified: bool,
+}
+
+/// The findings. Serialised, this is what `bundle review --json` prints.
+#[derive(Serialize)]
+pub struct Review {
+    pub passed: bool,
+    /// Why it did not pass.
+    pub failures: Vec<String>,
+    candidate: Summary,
+    active: Option<Summary>,
+    active_verified: bool,
+    root: Option<changes::RootChange>,
+    purge: changes::ListChange<String>,
+    unblock: Vec<changes::Unblocked>,
+    access: Vec<changes::AccessChange>,
+    policies: Vec<changes::PolicyChange>,
+    cases: Option<Vec<cases::Outcome>>,
+    traffic: Option<traffic::Replay>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    digest: Digest,
+    #[serde(flatten)]
+    manifest: Manifest,
+}
+
+/// An identity, with its label. The hash is always shown too: a label is only the author's word.
+#[derive(Clone, Serialize)]
+struct Who {
+    identity: Identity,
+    label: Option<String>,
+}
+
+/// The rules in force, and the ones proposed.
+struct Sides {
+    before: Rules,
+    after: Rules,
+}
+
+impl Review {
+    pub fn of(candidate: &Candidate, evidence: Evidence) -> Result<Self> {
+        let active = evidence.active.as_ref().map(|active| &active.content);
+        let before = match active {
+            Some(active) => active.preview().context("the active bundle")?,
+            None => Rules::new(None, BTreeMap::new())?,
+        };
+        let sides = Sides { before, after: candidate.preview()? };
+        let cases = evidence.cases.map(|cases| cases.judge(&sides));
+        let replay = |reader| traffic::replay(reader, &sides, active.is_some());
+
+        let mut failures = Vec::from_iter(active.and_then(|active| misfit(candidate, active)));
+        let broken = cases.iter().flatten().filter(|case| !case.passed).count();
+        if broken > 0 {
+            failures.push(format!("{} broken", counted(broken as u64, "case is", "cases are")));
+        }
+        let warnings = sides.after.policies().flat_map(|policy| {
+            let warnings = policy.warnings().into_iter();
+            warnings.map(move |warning| format!("policy {}: {warning}", policy.name()))
+        });
+        let manifest = candidate.manifest();
+        let purged_before = active.iter().flat_map(|active| &active.manifest().purge);
+        Ok(Self {
+            passed: failures.is_empty(),
+            failures,
+            candidate: Summary::of(candidate),
+            active: active.map(Summary::of),
+            active_verified: evidence.active.as_ref().is_some_and(|active| active.is_verified),
+            root: changes::root(&sides),
+            purge: changes::ListChange::between(purged_before, &manifest.purge),
+            unblock: changes::unblocked(&sides, manifest),
+            access: changes::access(&sides),
+            policies: changes::policies(&sides),
+            cases,
+            traffic: evidence.traffic.map(replay).transpose()?,
+            warnings: warnings.collect(),
+        })
+    }
+
+    fn verdict(&self) -> String {
+        match self.passed {
+            true => "The review passes.".to_owned(),
+            false => format!("The review fails: {}.", self.failures.join("; ")),
+        }
+    }
+
+    /// The rows that say what is being compared with what.
+    fn facts(&self) -> Vec<(&'static str, String)> {
+        let Summary { digest, manifest } = &self.candidate;
+        let mut facts = vec![
+            ("Candidate", format!("version {} of fleet {}", manifest.version, manifest.fleet)),
+            ("Digest", digest.to_string()),
+            ("Author", manifest.author.clone()),
+            ("Ticket", manifest.ticket.clone()),
+            ("Created", manifest.created_at.to_string()),
+        ];
+        facts.extend(manifest.source_commit.iter().map(|commit| ("Commit", commit.clone())));
+        facts.extend(manifest.framework_refs.iter().map(|name| ("Framework", name.clone())));
+        let active = self.active.as_ref().map(|Summary { digest, manifest }| {
+            let proof = if self.active_verified { "verified" } else { "not verified" };
+            format!("version {}, {digest}, signatures {proof}", manifest.version)
+        });
+        facts.push(("Active", active.unwrap_or("none given, so all access shows as new".into())));
+        facts
+    }
+
+    /// The changes that reach beyond any one policy.
+    fn alerts(&self) -> Vec<String> {
+        let root = self.root.iter().map(|change| {
+            let [from, to] = [&change.from, &change.to]
+                .map(|who| who.as_ref().map_or("nobody".to_owned(), Who::to_string));
+            format!("Root, who may do everything, changes from {from} to {to}")
+        });
+        let purge = (self.purge.added.iter())
+            .map(|id| format!("Deleted key version {id} may now be destroyed for good"));
+        let spared = (self.purge.removed.iter())
+            .map(|id| format!("Deleted key version {id} may no longer be destroyed"));
+        let unblock = (self.unblock.iter())
+            .map(|lifted| format!("Block {} of {} is lifted", lifted.block, lifted.who));
+        root.chain(purge).chain(spared).chain(unblock).collect()
+    }
+}
+
+/// Why no node would take the candidate after the active bundle.
+fn misfit(candidate: &Candidate, active: &Candidate) -> Option<String> {
+    let (fleet, active_fleet) = (&candidate.manifest().fleet, &active.manifest().fleet);
+    if fleet != active_fleet {
+        return Some(format!(
+            "the candidate is for fleet {fleet}, the active one for {active_fleet}"
+        ));
+    }
+    candidate.succeeds(active).err().map(|error| error.to_string())
+}
+
+/// Whether the rules allow a request, and which rule decides it.
+pub fn decide<'a>(rules: &'a Rules, identity: &Identity, request: &Request<'a>) -> (bool, &'a str) {
+    match rules.check(identity, request) {
+        Ok(permit) => (true, permit.rule()),
+        Err(refusal) => (false, refusal.rule()),
+    }
+}
+
+fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
+impl Summary {
+    fn of(candidate: &Candidate) -> Self {
+        Self { digest: *candidate.digest(), manifest: candidate.manifest().clone() }
+    }
+}
+
+impl Sides {
+    /// Prefers the label that two people have already signed.
+    fn who(&self, identity: Identity) -> Who {
+        let label = [&self.before, &self.after]
+            .into_iter()
+            .find_map(|rules| rules.policy_of(&identity)?.label(&identity));
+        Who { identity, label: label.map(str::to_owned) }
+    }
+}
+
+impl std::fmt::Display for Who {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.label {
+            Some(label) => write!(f, "{label} ({})", self.identity),
+            None => self.identity.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! The folder that people edit: `manifest.yaml` and `policies/NAME.yaml`, or the same in JSON.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use jiff::Timestamp;
+use jiff::civil::Date;
+use jiff::tz::Offset;
+use kesbox_policy::{
+    BundleError, Candidate, Identity, MAX_POLICIES, MAX_UNPACKED_SIZE, Manifest, PolicySource,
+    Quoted, Unblock,
+};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use crate::config::scalar::read_yaml;
+use crate::files::{self, Access};
+use crate::inert::Inert;
+
+const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
+/// Enough to place the first mistakes without searching a large file once for each of thousands.
+const PLACED_WARNINGS: usize = 100;
+
+pub struct Built {
+    pub candidate: Candidate,
+    /// What was accepted but does nothing, each with its file and line.
+    pub warnings: Vec<String>,
+}
+
+/// Builds the candidate of a source folder. Nothing but the files' meaning enters its digest.
+pub fn build(folder: &Path) -> Result<Built> {
+    build_at_commit(folder, None)
+}
+
+/// As [`build`], naming the commit: a file cannot hold the hash of the commit that holds it.
+pub fn build_at_commit(folder: &Path, source_commit: Option<&str>) -> Result<Built> {
+    let manifest_path = find_manifest(folder)?;
+    let manifest = read_yaml::<ManifestSource>(&manifest_path)?.into_manifest(source_commit);
+    let paths = policy_files(&folder.join("policies"))?;
+    let mut policies = BTreeMap::new();
+    for (name, path) in &paths {
+        policies.insert(name.clone(), read_yaml::<PolicySource>(path)?);
+    }
+
+    let candidate = Candidate::build(&manifest, policies).map_err(|error| match &error {
+        BundleError::Policy(cause) => {
+            anyhow!(place(&paths[&cause.policy], cause.fault.text().as_deref(), &cause.fault))
+        }
+        BundleError::Manifest { field, .. } => {
+            anyhow!(place(&manifest_path, Some(&format!("{field}:")), &error))
+        }
+        _ => error.into(),
+    })?;
+
+    let mut warnings = Vec::new();
+    if manifest.root_identity().is_none() && !matches!(&*manifest.root, "disabled" | "_") {
+        let root = Quoted(&manifest.root);
+        let warning = format!("root {root} is not 64 hexadecimal digits, so nobody is root");
+        warnings.push(place(&manifest_path, Some("root:"), warning));
+    }
+    for policy in candidate.preview()?.policies() {
+        for warning in policy.warnings() {
+            let text = (warnings.len() < PLACED_WARNINGS).then(|| warning.text());
+            warnings.push(place(&paths[policy.name()], text, &warning));
+        }
+    }
+    Ok(Built { candidate, warnings })
+}
+
+/// Writes a source folder that builds to this manifest and these policies.
+pub fn write(
+    folder: &Path,
+    manifest: &Manifest,
+    policies: &BTreeMap<String, PolicySource>,
+) -> Result<()> {
+    // This also makes sure that the names are fit for file names.
+    Candidate::build(manifest, policies.clone())?;
+    let policy_folder = folder.join("policies");
+    fs::create_dir_all(&policy_folder)
+        .with_context(|| format!("cannot create {}", policy_folder.display()))?;
+    let write =
+        |path: PathBuf, yaml: String| files::write(&path, yaml.as_bytes(), Access::Everyone);
+    for (name, policy) in policies {
+        write(policy_folder.join(format!("{name}.yaml")), serde_saphyr::to_string(policy)?)?;
+    }
+    write(folder.join("manifest.yaml"), serde_saphyr::to_string(manifest)?)
+}
+
+/// The manifest as people write it. `created_at` is theirs to give, since a clock would make
+/// each build differ.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ManifestSource {
+    format: Option<u32>,
+    kind: Option<String>,
+    fleet: String,
+    version: u64,
+    #[serde(deserialize_with = "date_or_time")]
+    created_at: Timestamp,
+    author: String,
+    ticket: String,
+    root: String,
+    source_commit: Option<String>,
+    framework_refs: Option<Vec<String>>,
+    purge: Option<Vec<String>>,
+    unblock: Option<Vec<Unblock>>,
+}
+
+impl ManifestSource {
+    fn into_manifest(self, source_commit: Option<&str>) -> Manifest {
+        let text = |text: &str| text.trim().to_owned();
+        let id = |id: &str| id.trim().to_ascii_lowercase();
+        let each = |list: Option<Vec<String>>, spell: &dyn Fn(&str) -> String| -> BTreeSet<_> {
+            list.iter().flatten().map(|item| spell(item)).collect()
+        };
+        let unblock = self.unblock.into_iter().flatten();
+        Manifest {
+            format: self.format.unwrap_or(Manifest::FORMAT),
+            kind: text(self.kind.as_deref().unwrap_or(Manifest::POLICY)),
+            fleet: text(&self.fleet),
+            version: self.version,
+            created_at: self.created_at,
+            author: text(&self.author),
+            ticket: text(&self.ticket),
+            root: self.root.parse().map_or(text(&self.root), |root: Identity| root.to_string()),
+            source_commit: source_commit.or(self.source_commit.as_deref()).map(text),
+            framework_refs: each(self.framework_refs, &text),
+            purge: each(self.purge, &id),
+            unblock: unblock.map(|entry| Unblock { block: id(&entry.block), ..entry }).collect(),
+        }
+    }
+}
+
+/// A time without an offset would mean something else on each machine, so it is refused.
+fn date_or_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let midnight = || Offset::UTC.to_timestamp(Date::strptime("%Y-%m-%d", text.trim())?.into());
+    text.trim().parse().or_else(|_| midnight()).map_err(|_| {
+        let expected = "a date such as 2027-01-31 or a time such as 2027-01-31T09:30:00Z";
+        D::Error::custom(format!("created_at {} is not {expected}", Quoted(&text)))
+    })
+}
+
+fn find_manifest(folder: &Path) -> Result<PathBuf> {
+    let paths = EXTENSIONS.map(|extension| folder.join("manifest").with_extension(extension));
+    let mut found = paths.into_iter().filter(|path| path.is_file());
+    match (found.next(), found.next()) {
+        (Some(only), None) => Ok(only),
+        (Some(one), Some(two)) => bail!("keep one of {} and {}", one.display(), two.display()),
+        (None, _) => bail!("{} is not a source folder: it has no manifest.yaml", folder.display()),
+    }
+}
+
+/// Each policy's file. Whatever is neither a policy nor a known leftover is an error, so that no
+/// policy is dropped in silence.
+fn policy_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
+    let unreadable = |path: &Path| format!("cannot read {}", Inert(path.display()));
+    let (mut paths, mut total_size) = (BTreeMap::new(), 0);
+    for entry in fs::read_dir(folder).with_context(|| unreadable(folder))? {
+        let entry = entry.with_context(|| unreadable(folder))?;
+        let (path, file_name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+        if is_leftover(&file_name.to_ascii_lowercase()) {
+            continue;
+        }
+        let shown = Inert(path.display()).to_string();
+        let metadata = fs::metadata(&path).with_context(|| unreadable(&path))?;
+        let (name, extension) = file_name.rsplit_once('.').unwrap_or_default();
+        ensure!(
+            metadata.is_file() && EXTENSIONS.contains(&&*extension.to_ascii_lowercase()),
+            "{shown} is not a policy file; name it NAME.yaml or NAME.json, or move it away"
+        );
+        if let Some(other) = paths.insert(name.to_owned(), path) {
+            bail!("{shown} and {} define the same policy; keep one", Inert(other.display()));
+        }
+        total_size += metadata.len();
+        ensure!(
+            paths.len() <= MAX_POLICIES && total_size <= MAX_UNPACKED_SIZE,
+            "{} is past the limit of {MAX_POLICIES} policies or {MAX_UNPACKED_SIZE} bytes",
+            folder.display()
+        );
+    }
+    Ok(paths)
+}
+
+/// What editors, merge tools and file managers leave behind, and notes for people.
+fn is_leftover(name: &str) -> bool {
+    const ENDINGS: [&str; 9] =
+        ["~", ".swp", ".swo", ".bak", ".old", ".orig", ".rej", ".tmp", ".md"];
+    name.starts_with(['.', '#', '~'])
+        || ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || matches!(name, "thumbs.db" | "desktop.ini" | "readme" | "readme.txt" | "__macosx")
+}
+
+/// Puts the file before a message, and the first line on which `text` stands as a whole value.
+fn place(path: &Path, text: Option<&str>, message: impl Display) -> String {
+    let is_edge = |c: char| c.is_whitespace() || "\"'[]{},:".contains(c);
+    let line = text.map(str::to_lowercase).and_then(|text| {
+        let content = files::read_text(path, MAX_UNPACKED_SIZE).ok()?.to_lowercase();
+        content.lines().position(|line| {
+            !line.trim_start().starts_with('#')
+                && line.match_indices(&text).any(|(start, _)| {
+                    line[..start].chars().next_back().is_none_or(is_edge)
+                        && line[start + text.len()..].chars().next().is_none_or(is_edge)
+                })
+        })
+    });
+    let line = line.map(|index| format!(", line {}", index + 1)).unwrap_or_default();
+    format!("{}{line}: {message}", Inert(path.display()))
+}

@@ -1,0 +1,101 @@
+//! `kesbox bundle review`, and the same review before a secondary signs.
+
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use kesbox_policy::{Candidate, Expected, Trust};
+
+use crate::audit::Reader;
+use crate::bundles::review::{Active, Cases, Evidence, Review};
+use crate::bundles::{read_bundle, read_trust};
+use crate::cli::output::{Stdout, print_json};
+use crate::files::{self, Access};
+
+#[derive(clap::Args)]
+pub struct ReviewCommand {
+    /// The candidate bundle, signed or not
+    bundle: PathBuf,
+
+    #[command(flatten)]
+    evidence: ReviewArgs,
+
+    /// The trust file, to verify the active bundle with
+    #[arg(long, value_name = "FILE")]
+    trust: Option<PathBuf>,
+
+    /// Print JSON and nothing else
+    #[arg(long)]
+    json: bool,
+
+    /// Also write the review as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct ReviewArgs {
+    /// The bundle now in force, to compare with
+    #[arg(long, value_name = "BUNDLE")]
+    active: Option<PathBuf>,
+
+    /// A YAML file of must_allow and must_deny cases
+    #[arg(long, value_name = "FILE")]
+    cases: Option<PathBuf>,
+
+    /// Traffic to replay: a node's state folder, audit exports, or `audit show --json` output
+    #[arg(long, value_name = "PATH")]
+    audit: Vec<PathBuf>,
+}
+
+impl ReviewCommand {
+    pub fn run(self) -> Result<()> {
+        let bundle = read_bundle(&self.bundle)?;
+        let trust = self.trust.as_deref().map(read_trust).transpose()?;
+        let review = self.evidence.review(bundle.candidate(), trust.as_ref())?;
+        if let Some(path) = &self.html {
+            files::write(path, review.to_html().as_bytes(), Access::Everyone)?;
+        }
+        if self.json { print_json(&review) } else { print_text(&review) }?;
+        require_pass(&review)
+    }
+}
+
+impl ReviewArgs {
+    /// Prints the review, and fails unless it passes.
+    pub fn require_pass(&self, candidate: &Candidate, trust: Option<&Trust>) -> Result<()> {
+        let review = self.review(candidate, trust)?;
+        print_text(&review)?;
+        require_pass(&review)
+    }
+
+    fn review(&self, candidate: &Candidate, trust: Option<&Trust>) -> Result<Review> {
+        let evidence = Evidence {
+            active: self.active(trust).context("the active bundle")?,
+            cases: self.cases.as_deref().map(Cases::read).transpose()?,
+            traffic: (!self.audit.is_empty()).then(|| Reader::open(&self.audit)).transpose()?,
+        };
+        Review::of(candidate, evidence)
+    }
+
+    /// A made-up "active" bundle could hide any change, so it is verified wherever it can be.
+    fn active(&self, trust: Option<&Trust>) -> Result<Option<Active>> {
+        let Some(path) = &self.active else { return Ok(None) };
+        let bundle = read_bundle(path)?;
+        if let Some(trust) = trust {
+            trust.verify(&bundle, Expected::policy(None))?;
+        }
+        Ok(Some(Active { content: bundle.candidate().clone(), is_verified: trust.is_some() }))
+    }
+}
+
+fn print_text(review: &Review) -> Result<()> {
+    let mut out = BufWriter::new(Stdout);
+    review.write_text(&mut out)?;
+    Ok(out.flush()?)
+}
+
+fn require_pass(review: &Review) -> Result<()> {
+    ensure!(review.passed, "the review failed: {}", review.failures.join("; "));
+    Ok(())
+}

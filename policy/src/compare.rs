@@ -1,0 +1,117 @@
+//! What one policy allows that another does not.
+//!
+//! The answer may overstate where inner wildcards meet, but never leaves a request out: a reviewer
+//! can live with a needless line and not with a hidden grant.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::operation::{Grant, Operation};
+use crate::pattern::Segment;
+use crate::policy::Policy;
+
+/// Some operations on some names.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Access {
+    pub operations: Vec<Operation>,
+    /// A glob over the operations' argument; `None` if they take none.
+    pub names: Option<String>,
+    /// Globs of the names that a deny rule takes out again.
+    pub except: Vec<String>,
+}
+
+/// The access that `after` gives and `before` did not. Swap them to find what is lost.
+pub fn access_gained(before: Option<&Policy>, after: Option<&Policy>) -> Vec<Access> {
+    let mut grouped = BTreeMap::<_, Vec<_>>::new();
+    for operation in Operation::ALL {
+        let (old, new) = (Scopes::of(before, operation), Scopes::of(after, operation));
+        let gains = match operation.grant() {
+            Grant::Open => continue,
+            Grant::Matching | Grant::SpelledOut => new.gains_over(&old),
+            // These follow the operations they are judged as, but for a deny on their own path.
+            Grant::As(others) => {
+                let followed = Scopes::of(after, others[0]);
+                let deny = new.deny.into_iter().chain(followed.deny).collect();
+                Scopes { allow: followed.allow, deny }.undenied_since(&old, &BTreeSet::new())
+            }
+        };
+        for (names, except) in gains {
+            let names = operation.takes_argument().then_some(names);
+            grouped.entry((names, except)).or_default().push(operation);
+        }
+    }
+    let access = |((names, except), operations)| Access { operations, names, except };
+    grouped.into_iter().map(access).collect()
+}
+
+/// A glob of names, and the globs excepted from it.
+type Gain = (String, Vec<String>);
+
+/// The names that a policy's rules cover for one operation, by their text.
+#[derive(Default)]
+struct Scopes<'a> {
+    allow: BTreeMap<&'a str, &'a Segment>,
+    deny: BTreeMap<&'a str, &'a Segment>,
+}
+
+impl<'a> Scopes<'a> {
+    fn of(policy: Option<&'a Policy>, operation: Operation) -> Self {
+        let Some(policy) = policy else { return Self::default() };
+        let [allow, deny] = policy.patterns().map(|patterns| {
+            let scopes = patterns.filter_map(|pattern| pattern.scope(operation));
+            scopes.map(|scope| (scope.text(), scope)).collect()
+        });
+        Self { allow, deny }
+    }
+
+    /// A request is gained if no old rule allowed it, or if an old rule denied it.
+    fn gains_over(&self, old: &Self) -> BTreeSet<Gain> {
+        let newly_allowed: BTreeSet<_> = (self.allow.iter())
+            .filter(|(text, scope)| {
+                !old.allow.contains_key(*text) && !is_covered(scope, &old.allow)
+            })
+            .map(|(text, _)| *text)
+            .collect();
+        let mut gains = self.undenied_since(old, &newly_allowed);
+        gains.extend(newly_allowed.iter().filter_map(|text| self.gain(self.allow[text])));
+        gains
+    }
+
+    fn undenied_since(&self, old: &Self, reported: &BTreeSet<&str>) -> BTreeSet<Gain> {
+        let mut gains = BTreeSet::new();
+        for (_, lifted) in old.deny.iter().filter(|(text, _)| !self.deny.contains_key(*text)) {
+            for (text, allowed) in &self.allow {
+                if !reported.contains(text) && may_overlap(allowed, lifted) {
+                    gains.extend(self.gain(if covers(lifted, allowed) { allowed } else { lifted }));
+                }
+            }
+        }
+        gains
+    }
+
+    fn gain(&self, scope: &Segment) -> Option<Gain> {
+        let except = self.deny.iter().filter(|(_, denied)| may_overlap(scope, denied));
+        (!is_covered(scope, &self.deny))
+            .then(|| (scope.text().to_owned(), except.map(|(&text, _)| text.to_owned()).collect()))
+    }
+}
+
+fn is_covered(scope: &Segment, by: &BTreeMap<&str, &Segment>) -> bool {
+    by.values().any(|wide| covers(wide, scope))
+}
+
+/// True only if every name of `narrow` is certainly one of `wide`.
+fn covers(wide: &Segment, narrow: &Segment) -> bool {
+    match (wide, narrow) {
+        (_, Segment::Exact(name)) => wide.matches(name),
+        (Segment::Prefix(_), _) => narrow.stem().starts_with(wide.stem()),
+        _ => wide.text() == narrow.text(),
+    }
+}
+
+/// False only if the two certainly share no name.
+fn may_overlap(one: &Segment, another: &Segment) -> bool {
+    match (one, another) {
+        (Segment::Exact(name), other) | (other, Segment::Exact(name)) => other.matches(name),
+        _ => one.stem().starts_with(another.stem()) || another.stem().starts_with(one.stem()),
+    }
+}
