@@ -12,6 +12,7 @@ mod metric;
 pub mod output;
 mod policy;
 pub mod recover;
+mod signer;
 mod status;
 
 use std::io::Write;
@@ -49,6 +50,9 @@ enum Command {
     /// Build, review, sign and publish policy bundles
     #[command(subcommand)]
     Bundle(bundle::BundleCommand),
+    /// Make, trust, rotate and retire the keys that sign bundles
+    #[command(subcommand)]
+    Signer(signer::SignerCommand),
     /// Make and inspect identities
     Identity(identity::IdentityArgs),
     /// List keys, policies or identities
@@ -84,6 +88,7 @@ impl Command {
             Self::Key(command) => command.run(),
             Self::Policy(command) => command.run(),
             Self::Bundle(command) => command.run(),
+            Self::Signer(command) => command.run(),
             Self::Identity(command) => command.run(),
             Self::Ls(command) => command.run(),
             Self::Status(command) => command.run(),

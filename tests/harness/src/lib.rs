@@ -5,12 +5,14 @@
 
 mod client;
 mod faulty_hsm;
+mod fleet;
 mod load;
 mod minio;
 mod node;
 mod pki;
 mod port;
 mod process;
+mod signer;
 mod token;
 mod tools;
 mod vault;
@@ -20,12 +22,14 @@ mod web;
 
 pub use client::{Client, DataKey, Protocol, Reply, b64, unb64};
 pub use faulty_hsm::{Call, Fault, Faults, FaultyHsm, Gcm};
+pub use fleet::{Bundle, Fleet};
 pub use load::{Load, Tally};
 pub use minio::Minio;
 pub use node::Node;
 pub use pki::{Credentials, Pki};
 pub use port::Port;
 pub use process::{Daemon, Outcome, Run};
+pub use signer::Signer;
 pub use token::Token;
 pub use tools::{build_folder, kesbox, repository, tool};
 pub use vault::Vault;

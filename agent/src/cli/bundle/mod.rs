@@ -1,7 +1,10 @@
 //! `kesbox bundle`: a policy change, from its sources to the nodes.
 
 mod build;
+mod publish;
+mod resign;
 mod review;
+mod sign;
 mod verify;
 
 use anyhow::Result;
@@ -12,8 +15,14 @@ pub enum BundleCommand {
     Build(build::Build),
     /// Show what a bundle would change, and try it on cases and recorded traffic
     Review(review::ReviewCommand),
+    /// Sign a bundle with your token or with Vault
+    Sign(sign::Sign),
     /// Check that two trusted signers signed a bundle
     Verify(verify::Verify),
+    /// Put a doubly signed bundle into the artifact store, for its fleet to load
+    Publish(publish::Publish),
+    /// Move the stored bundles to a signer's newest key
+    Resign(resign::Resign),
 }
 
 impl BundleCommand {
@@ -21,7 +30,10 @@ impl BundleCommand {
         match self {
             Self::Build(command) => command.run(),
             Self::Review(command) => command.run(),
+            Self::Sign(command) => command.run(),
             Self::Verify(command) => command.run(),
+            Self::Publish(command) => command.run(),
+            Self::Resign(command) => command.run(),
         }
     }
 }
