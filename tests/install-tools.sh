@@ -3,13 +3,20 @@
 set -euo pipefail
 
 debian_packages=(
+  dbus-daemon
+  dbus-session-bus-common
   etcd-client
   etcd-server
+  libtpm2-pkcs11-1
+  libtss2-tcti-swtpm0
+  libtss2-tcti-tabrmd0
   opensc
   openssh-client
   openssl
   shellcheck
   softhsm2
+  swtpm
+  tpm2-abrmd
 )
 
 # PROGRAM=PACKAGE. Debian has no MinIO or Vault, and its p11-kit is too old.

@@ -23,3 +23,11 @@ pub struct Survey {
     /// Labels of scratch keys that the token would not destroy.
     pub leftovers: Vec<String>,
 }
+
+impl Survey {
+    /// The best mechanism that works. kesbox also needs P-256, for audit checkpoints.
+    pub fn recommended(&self) -> Option<Mechanism> {
+        let best = self.mechanisms.iter().find(|(_, outcome)| outcome.is_ok());
+        best.map(|(mechanism, _)| *mechanism).filter(|_| self.p256.is_ok())
+    }
+}

@@ -4,4 +4,5 @@ mod mechanisms;
 mod outages;
 mod pins;
 mod rig;
+mod tpm;
 mod wrapping;

@@ -60,6 +60,28 @@ async fn a_token_that_repeats_its_iv_gets_no_record_out_even_after_a_restart() {
     }
 }
 
+/// Spells out the first format, which every later release must open.
+fn plaintext_and_associated_data(secret: &[u8]) -> (Vec<u8>, Vec<u8>) {
+    let aad = [b"kesbox wrapped record\0\x01", &Sha256::digest(b"name")[..], b"wrap-1"].concat();
+    let aad = Sha256::digest(aad).to_vec();
+    let checksum = Sha256::digest([&aad, secret].concat());
+    ([secret, &checksum[..16]].concat(), aad)
+}
+
+#[tokio::test]
+async fn a_gcm_record_of_the_first_format_opens() {
+    let rig = Rig::new();
+    let file = rig.state.path().join("aes.key").display().to_string();
+    std::fs::write(&file, [1; 32]).unwrap();
+    rig.pkcs11_tool(&format!("--write-object {file} --type secrkey --key-type AES:32 -a wrap-1"));
+    let (msg, aad) = plaintext_and_associated_data(b"secret");
+    let cipher = Aes256Gcm::new(&[1; 32].into());
+    let ciphertext = cipher.encrypt(&[2; 12].into(), Payload { msg: &msg, aad: &aad }).unwrap();
+    let record = [&b"\x01\x06wrap-1\x00\x0c"[..], &[2; 12], &[16, 38], &ciphertext].concat();
+    let secret = rig.start().unwrap(&Wrapped::from_bytes(record), b"name").await.unwrap();
+    assert_eq!(*secret, b"secret");
+}
+
 /// Format, key label, body variant, hash, encrypted key, ciphertext and signature.
 type OaepRecord = (u8, Vec<u8>, u8, u8, Vec<u8>, Vec<u8>, Vec<u8>);
 
@@ -77,10 +99,8 @@ async fn a_record_forged_with_the_public_key_is_refused() {
     let public = OaepPublicEncryptingKey::new(public).unwrap();
     let mut encrypted_key = vec![0; public.ciphertext_size()];
     public.encrypt(&OAEP_SHA1_MGF1SHA1, &[1; 32], &mut encrypted_key, None).unwrap();
-    let aad = [b"kesbox wrapped record\0\x01", &Sha256::digest(b"name")[..], b"wrap-1"].concat();
-    let aad = Sha256::digest(aad);
-    let checksum = Sha256::digest([&aad[..], b"planted"].concat());
-    let payload = Payload { msg: &[b"planted", &checksum[..16]].concat(), aad: &aad };
+    let (msg, aad) = plaintext_and_associated_data(b"planted");
+    let payload = Payload { msg: &msg, aad: &aad };
     let ciphertext = Aes256Gcm::new(&[1; 32].into()).encrypt(&Nonce::default(), payload).unwrap();
     let signed = ("kesbox oaep record", &aad[..], genuine.3, &encrypted_key, &ciphertext);
     let digest: [u8; 32] = Sha256::digest(postcard::to_stdvec(&signed).unwrap()).into();
@@ -119,6 +139,7 @@ async fn a_substituted_public_half_of_the_authenticating_key_is_noticed() {
 #[tokio::test]
 async fn the_survey_finds_what_each_kind_of_token_does_and_leaves_no_key() {
     let (rig, faults) = Rig::faulty();
+    faults.change(|faults| faults.small_rsa = true);
     let plain = [(Gcm::SoftHsm, "aes-gcm"), (Gcm::Absent, "rsa-oaep-sha1")];
     for (gcm, best) in TOKEN_MADE_IVS.into_iter().chain(plain) {
         faults.change(|faults| faults.gcm = gcm);

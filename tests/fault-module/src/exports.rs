@@ -33,6 +33,7 @@ static OURS: LazyLock<CK_FUNCTION_LIST> = LazyLock::new(|| CK_FUNCTION_LIST {
     C_GetTokenInfo: Some(get_token_info),
     C_Login: Some(login),
     C_FindObjectsInit: Some(find_objects_init),
+    C_GenerateKeyPair: Some(generate_key_pair),
     C_EncryptInit: Some(encrypt_init),
     C_Encrypt: Some(encrypt),
     C_DecryptInit: Some(decrypt_init),
@@ -78,6 +79,25 @@ unsafe extern "C" fn find_objects_init(
 ) -> CK_RV {
     let find = |_| REAL.C_FindObjectsInit.unwrap()(session, template, len);
     enter(Call::Find).map_or_else(|code| code, find)
+}
+
+unsafe extern "C" fn generate_key_pair(
+    session: CK_SESSION_HANDLE,
+    mechanism: CK_MECHANISM_PTR,
+    public: CK_ATTRIBUTE_PTR,
+    public_len: CK_ULONG,
+    private: CK_ATTRIBUTE_PTR,
+    private_len: CK_ULONG,
+    public_key: *mut CK_OBJECT_HANDLE,
+    private_key: *mut CK_OBJECT_HANDLE,
+) -> CK_RV {
+    let template = slice::from_raw_parts(public, public_len as usize);
+    let bits = template.iter().find(|attribute| attribute.type_ == CKA_MODULUS_BITS);
+    if faults().small_rsa && bits.is_some_and(|bits| *bits.pValue.cast::<CK_ULONG>() > 2048) {
+        return CKR_KEY_SIZE_RANGE;
+    }
+    let real = REAL.C_GenerateKeyPair.unwrap();
+    real(session, mechanism, public, public_len, private, private_len, public_key, private_key)
 }
 
 unsafe extern "C" fn encrypt_init(

@@ -25,6 +25,8 @@ pub struct Faults {
     pub gcm: Gcm,
     /// The token makes the same IV every time.
     pub repeat_iv: bool,
+    /// RSA keys stop at 2,048 bits.
+    pub small_rsa: bool,
     /// Key handles now mean the key with this label, as after a token was swapped unnoticed.
     pub impostor: Option<String>,
     /// `CKF_` flags added to the token's.

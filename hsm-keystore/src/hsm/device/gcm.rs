@@ -29,7 +29,11 @@ impl GcmKey {
     pub fn generate(session: &Session, name: &KeyName) -> Result<(), Fault> {
         let mut template = name.for_new_key(session)?;
         template.extend(objects::protected(true, false));
-        template.extend(objects::public(true, false));
+        template.extend([
+            Attribute::Encrypt(true),
+            Attribute::Verify(false),
+            Attribute::Wrap(false),
+        ]);
         template.push(Attribute::ValueLen(KEY_LEN.into()));
         session.generate_key(&Mechanism::AesKeyGen, &template)?;
         Ok(())

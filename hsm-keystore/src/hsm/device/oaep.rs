@@ -38,7 +38,7 @@ impl OaepKey {
         let generate = |bits: u64| {
             let size =
                 [Attribute::ModulusBits(bits.into()), Attribute::PublicExponent(vec![1, 0, 1])];
-            let public = [&common[..], &objects::public(true, false), &size].concat();
+            let public = [&common[..], &size].concat();
             session.generate_key_pair(&Mechanism::RsaPkcsKeyPairGen, &public, &private)?;
             Ok(())
         };

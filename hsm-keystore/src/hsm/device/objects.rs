@@ -97,6 +97,7 @@ impl fmt::Display for KeyName {
 }
 
 /// What the secret half of a new key may do. Everything is spelt out, as defaults are generous.
+/// A public half is only ever read, and tpm2-pkcs11 refuses to be told its uses.
 pub fn protected(decrypt: bool, sign: bool) -> [Attribute; 7] {
     [
         Attribute::Private(true),
@@ -107,11 +108,6 @@ pub fn protected(decrypt: bool, sign: bool) -> [Attribute; 7] {
         Attribute::Unwrap(false),
         Attribute::Derive(false),
     ]
-}
-
-/// What the public half of a new key may do.
-pub fn public(encrypt: bool, verify: bool) -> [Attribute; 3] {
-    [Attribute::Encrypt(encrypt), Attribute::Verify(verify), Attribute::Wrap(false)]
 }
 
 /// Refuses a key that could leave the token.

@@ -127,7 +127,7 @@ fn generate(session: &Session, name: &KeyName, algorithm: Algorithm) -> Result<(
     };
     let common = name.for_new_key(session)?;
     let curve = [Attribute::EcParams(curve.into())];
-    let public = [&common[..], &objects::public(false, true), &curve].concat();
+    let public = [&common[..], &curve].concat();
     let private = [&common[..], &objects::protected(false, true)].concat();
     session.generate_key_pair(&mechanism, &public, &private)?;
     Ok(())
