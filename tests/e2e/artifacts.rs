@@ -75,6 +75,20 @@ async fn a_web_server_is_read_with_a_private_ca() {
     refused(trusting(&Pki::create()).unwrap().pointer("prod").await, "certificate");
 }
 
+#[tokio::test]
+async fn an_s3_endpoint_is_checked_against_a_private_ca() {
+    let (folder, pki) = (TempDir::new().unwrap(), Pki::create());
+    let server = WebServer::serving(folder.path(), &pki);
+    let trusting = |pki: &Pki| {
+        let credentials = Some(("id".into(), "secret".to_owned().into()));
+        let s3 = S3Settings { endpoint: Some(server.url()), region: None, credentials };
+        let ca = Some(pki.ca_file());
+        ArtifactStore::open(&ArtifactSettings { s3, ca, ..settings("s3://artifacts") }).unwrap()
+    };
+    assert_eq!(trusting(&pki).pointer("prod").await.unwrap(), None);
+    refused(trusting(&Pki::create()).pointer("prod").await, "certificate");
+}
+
 #[test]
 fn addresses_are_checked_and_shown_without_secrets() {
     for address in ["", "http://127.0.0.1/a", "s3://", "s3://a?b/c", "https://", "gs://a"] {

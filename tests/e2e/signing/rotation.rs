@@ -80,6 +80,16 @@ fn retiring_waits_for_every_stored_bundle_unless_the_key_is_compromised() {
 }
 
 #[test]
+fn a_linked_trust_file_is_changed_where_it_lives() {
+    let fleet = Fleet::create();
+    let target = fleet.path("deployed.json");
+    fs::rename(fleet.trust_file(), &target).unwrap();
+    std::os::unix::fs::symlink(&target, fleet.trust_file()).unwrap();
+    fleet.command(&["signer", "retire", "--lost", Fleet::PRIMARY]).succeeds();
+    assert!(!fs::read_to_string(target).unwrap().contains(Fleet::PRIMARY));
+}
+
+#[test]
 fn one_role_rotates_at_a_time() {
     let fleet = Fleet::create();
     released(&fleet, 1);

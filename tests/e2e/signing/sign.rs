@@ -3,7 +3,7 @@
 use std::fs;
 
 use kesbox_harness::{Fleet, Run, Signer};
-use kesbox_policy::Role;
+use kesbox_policy::{Candidate, Manifest, Role};
 
 use super::*;
 
@@ -41,6 +41,28 @@ fn the_signer_is_shown_the_content_and_asked() {
 
     asking.run_with_input(b"y\r\n").success();
     assert_eq!(signed_by(&bundle.file, Role::Primary), "policy-bundle-primary v1");
+}
+
+#[test]
+fn other_kinds_are_shown_inertly_and_signed_but_not_published() {
+    let fleet = Fleet::create();
+    let manifest = read(&unsigned(&fleet, 1).file).manifest().clone();
+    let manifest = Manifest { kind: "settings".into(), ..manifest };
+    let files = [("motd", &b"hello\x1b[2J"[..]), ("pin.age", b"sealed"), ("blob", b"\xff")];
+    let files = files.map(|(path, content)| (path.to_owned(), content.to_vec()));
+    let content = UnverifiedBundle::from(Candidate::of_files(&manifest, files.into()).unwrap());
+    let bundle =
+        Bundle { file: fleet.path("settings.tar.gz"), digest: content.digest().to_string() };
+    fs::write(&bundle.file, content.to_archive()).unwrap();
+
+    refuses(&mut fleet.sign(&fleet.secondary, &bundle), "no primary signature");
+    let shown = fleet.sign(&fleet.primary, &bundle).succeeds();
+    for text in [r"hello\u{1b}[2J", "6 bytes, SHA-256", "1 bytes, SHA-256", "settings, version 1"] {
+        assert!(shown.contains(text), "{text} is not in: {shown}");
+    }
+    fleet.sign(&fleet.secondary, &bundle).succeeds();
+    verify(&fleet, &bundle.file).args(["--kind", "settings"]).succeeds();
+    refuses(&mut fleet.publish(&bundle), "of kind \"settings\"");
 }
 
 #[test]
