@@ -27,10 +27,12 @@ pub enum Request {
     Hello {
         version: u32,
     },
-    /// Loads the module and logs in, once in a worker's life.
+    /// Loads the module and logs in, once in a worker's life. Replies with a ticket for the
+    /// next worker.
     Connect {
         key: String,
         mechanism: Mechanism,
+        ticket: Bytes,
     },
     /// Replies with one byte: whether the wrapping key is new.
     CreateKeys,

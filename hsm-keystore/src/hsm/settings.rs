@@ -60,10 +60,11 @@ pub enum OaepHash {
 impl HsmSettings {
     pub const MAX_SESSIONS: usize = 256;
     pub const MAX_TIMEOUT: Duration = Duration::from_secs(600);
+    /// Short enough for service to return within 5 s of an HSM that hung.
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
 
-    /// The defaults. With this timeout, service returns within 5 s of an HSM that hung.
     pub fn new(key: KeyUri, worker: Worker) -> Self {
-        let timeout = Duration::from_secs(3);
+        let timeout = Self::DEFAULT_TIMEOUT;
         Self { key, worker, mechanism: Mechanism::default(), timeout, sessions: 32 }
     }
 

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::HsmError;
 use super::link::{Launcher, Link};
 use super::operations::Operations;
-use super::protocol::{self, Request};
+use super::protocol::{self, Bytes, Request};
 
 /// From the start of one attempt to the start of the next, during an outage.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -72,14 +72,15 @@ impl Supervisor {
     async fn keep_connected(&self) {
         let timeout = self.operations.settings.timeout;
         let mut login_deadline = FIRST_LOGIN_FACTOR * timeout;
+        let mut ticket = Bytes::default();
         let mut start_retries = START_RETRIES;
         loop {
             let began = Instant::now();
-            match self.connect(login_deadline).await {
+            match self.connect(login_deadline, &mut ticket).await {
                 Ok(link) => {
                     // Short enough to get past a hung attempt soon, yet never too short for an
                     // HSM whose login is slow.
-                    login_deadline = timeout + 2 * began.elapsed();
+                    login_deadline = (3 * began.elapsed()).clamp(timeout, login_deadline);
                     start_retries = 0;
                     self.serve(link).await;
                 }
@@ -96,14 +97,15 @@ impl Supervisor {
         }
     }
 
-    async fn connect(&self, deadline: Duration) -> Result<Arc<Link>, HsmError> {
+    async fn connect(&self, deadline: Duration, ticket: &mut Bytes) -> Result<Arc<Link>, HsmError> {
         self.worker_starts.fetch_add(1, Ordering::Relaxed);
         let link = self.launcher.launch().await?;
         let settings = &self.operations.settings;
         let greet = async {
             link.call(&Request::Hello { version: protocol::VERSION }, deadline).await?;
             let (key, mechanism) = (settings.key.to_string(), settings.mechanism);
-            link.call(&Request::Connect { key, mechanism }, deadline).await?;
+            let connect = Request::Connect { key, mechanism, ticket: ticket.clone() };
+            *ticket = link.call(&connect, deadline).await?;
             self.operations.check_canary(&link).await
         };
         greet.await.inspect_err(|error| link.close(error.to_string()))?;

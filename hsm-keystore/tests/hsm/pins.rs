@@ -38,16 +38,17 @@ async fn each_rejected_pin_is_tried_once_and_the_corrected_one_works_by_itself()
 #[tokio::test]
 async fn the_record_keeps_one_byte_of_a_rejected_pin_and_nothing_of_the_right_one() {
     let rig = Rig::new();
+    // The format and a random salt take the first 33 bytes.
     let content = || fs::read(record_file(&rig)).unwrap();
     rig.initialised().await;
-    assert!(content()[1..].iter().all(|&byte| byte == 0));
+    assert!(content()[33..].iter().all(|&byte| byte == 0));
 
     fs::write(rig.token.pin_file(), "wrong").unwrap();
     assert_says(rig.start().check().await, "CKR_PIN_INCORRECT");
-    // After the format: the marks, the unanswered logins, the unsettled flag and the time.
+    // Then the marks, the unanswered logins, the unsettled flag and the time.
     let content = content();
     let ((marks, ..), rest): ((Vec<u8>, u8, bool, u64), _) =
-        postcard::take_from_bytes(&content[1..]).unwrap();
+        postcard::take_from_bytes(&content[33..]).unwrap();
     assert_eq!(marks.len(), 1);
     assert!(rest.iter().all(|&byte| byte == 0));
 }
@@ -61,6 +62,25 @@ async fn crashes_during_login_slow_the_attempts_down_but_do_not_bar_the_right_pi
     check_until(&hsm, |outcome| matches!(outcome, Err(HsmError::PinRejected(_)))).await;
     faults.recover();
     assert!(faults.count(Call::Login) >= 3);
+    check_until(&hsm, Result::is_ok).await;
+}
+
+#[tokio::test]
+async fn unanswered_logins_leave_no_pause_while_the_pin_is_one_that_has_worked() {
+    let (rig, faults) = Rig::faulty();
+    let hsm = rig.initialised().await;
+    faults.fail(Fault::Crash);
+    assert!(hsm.check().await.is_err());
+    faults.fail_only(Call::Login, Fault::Crash);
+    eventually("logins go on", || {
+        assert!(!matches!(hsm.health(), Err(HsmError::PinRejected(_))));
+        faults.count(Call::Login) > 4
+    });
+
+    fs::write(rig.token.pin_file(), "another").unwrap();
+    check_until(&hsm, |outcome| matches!(outcome, Err(HsmError::PinRejected(_)))).await;
+    fs::write(rig.token.pin_file(), Token::PIN).unwrap();
+    faults.recover();
     check_until(&hsm, Result::is_ok).await;
 }
 

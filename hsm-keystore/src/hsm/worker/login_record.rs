@@ -12,6 +12,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
 
 use super::WorkerPaths;
 use crate::hsm::device::Token;
@@ -22,7 +23,14 @@ const FORMAT: u8 = 1;
 /// Within one disk sector, so that a write is never torn.
 const FILE_LEN: usize = 512;
 
-pub fn log_in(paths: &WorkerPaths, uri: &TokenUri, pin: &Pin) -> Result<Token, Fault> {
+/// Gives the token and a ticket. Shown at a later login, the ticket proves that the same PIN has
+/// worked before, so that a long outage in which logins hang leaves no pause behind.
+pub fn log_in(
+    paths: &WorkerPaths,
+    uri: &TokenUri,
+    pin: &Pin,
+    shown_ticket: &[u8],
+) -> Result<(Token, Vec<u8>), Fault> {
     let folder = paths.state_dir.join("hsm");
     // SoftHSM loses sight of a token while another process logs in to it, so we take turns.
     let module = paths.module.as_os_str().as_bytes();
@@ -42,6 +50,10 @@ pub fn log_in(paths: &WorkerPaths, uri: &TokenUri, pin: &Pin) -> Result<Token, F
             paths.pin_file.display()
         )));
     }
+    let ticket = Sha256::new_with_prefix(record.salt).chain_update(pin.expose()).finalize();
+    if ticket.as_slice().ct_eq(shown_ticket).into() {
+        (record.unanswered, record.unsettled) = (0, false);
+    }
     let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
     let pause = record.pause(token.saw_wrong_pin());
     if now.abs_diff(record.attempted_at) < pause {
@@ -59,7 +71,7 @@ pub fn log_in(paths: &WorkerPaths, uri: &TokenUri, pin: &Pin) -> Result<Token, F
     file.sync()?;
     let outcome = token.log_in(pin);
     match &outcome {
-        Ok(()) => record = LoginRecord::default(),
+        Ok(()) => record = LoginRecord { salt: record.salt, ..LoginRecord::default() },
         Err(Fault::Pin(_)) => {
             record.rejected.push(mark);
             (record.unanswered, record.unsettled) = (0, false);
@@ -69,7 +81,7 @@ pub fn log_in(paths: &WorkerPaths, uri: &TokenUri, pin: &Pin) -> Result<Token, F
     file.write(&record)?;
     file.sync()?;
     match outcome {
-        Ok(()) => Ok(token),
+        Ok(()) => Ok((token, ticket.to_vec())),
         Err(Fault::Pin(why)) => Err(Fault::Pin(format!(
             "{why}; it is not tried again, so correct {}",
             paths.pin_file.display()
@@ -80,6 +92,8 @@ pub fn log_in(paths: &WorkerPaths, uri: &TokenUri, pin: &Pin) -> Result<Token, F
 
 #[derive(Default, Serialize, Deserialize)]
 struct LoginRecord {
+    /// Only this file has the salt and only the agent has a ticket, so neither can test a guess.
+    salt: [u8; 32],
     /// The marks of the PINs rejected since the last login. Nothing is kept of any other PIN.
     rejected: Vec<u8>,
     /// Logins during which the worker hung or died, since the last verdict on a PIN.
@@ -94,7 +108,7 @@ impl LoginRecord {
     /// wrong one that crashes the library does not race through the token's attempts.
     fn pause(&self, token_saw_wrong_pin: bool) -> u64 {
         match self.unanswered {
-            4.. => 3600,
+            4.. => 600,
             _ if self.unsettled && token_saw_wrong_pin => 600,
             3 => 60,
             2 => 5,
@@ -136,7 +150,7 @@ impl LockedFile {
         let mut bytes = Vec::new();
         let read = (&self.file).take(FILE_LEN as u64).read_to_end(&mut bytes);
         if read.map_err(|error| unusable(&self.path, &error))? == 0 {
-            return Ok(LoginRecord::default());
+            return Ok(LoginRecord { salt: rand::random(), ..LoginRecord::default() });
         }
         (bytes.strip_prefix(&[FORMAT]).filter(|_| bytes.len() == FILE_LEN))
             .and_then(|body| postcard::from_bytes(body).ok())

@@ -22,6 +22,7 @@ pub struct Service {
 
 struct Connection {
     token: Token,
+    ticket: Vec<u8>,
     name: KeyName,
     mechanism: Mechanism,
     wrapping_key: Found<WrappingKey>,
@@ -43,9 +44,9 @@ impl Service {
                 let problem = "the HSM worker is from another release; restart both services";
                 return Err(Fault::Misconfigured(problem.into()));
             }
-            Request::Connect { key, mechanism } => {
-                self.connection.get_or_init(|| self.connect(&key, mechanism));
-                self.on_token(|_, _| Ok(Vec::new()))?
+            Request::Connect { key, mechanism, ticket } => {
+                self.connection.get_or_init(|| self.connect(&key, mechanism, &ticket));
+                self.connection()?.ticket.clone()
             }
             Request::CreateKeys => self.on_token(|to, session| {
                 let is_new = WrappingKey::create_or_adopt(session, &to.name, to.mechanism)?;
@@ -82,12 +83,14 @@ impl Service {
         }
     }
 
-    fn connect(&self, key: &str, mechanism: Mechanism) -> Result<Connection, Fault> {
+    fn connect(&self, key: &str, mechanism: Mechanism, ticket: &[u8]) -> Result<Connection, Fault> {
         let uri = key.parse::<KeyUri>().map_err(|error| Fault::Misconfigured(error.to_string()))?;
         let pin = Pin::read(&self.paths.pin_file)
             .map_err(|error| Fault::Misconfigured(error.to_string()))?;
+        let (token, ticket) = login_record::log_in(&self.paths, uri.token(), &pin, ticket)?;
         Ok(Connection {
-            token: login_record::log_in(&self.paths, uri.token(), &pin)?,
+            token,
+            ticket,
             name: KeyName::of(&uri),
             mechanism,
             wrapping_key: Found(Mutex::default()),
