@@ -214,6 +214,15 @@ impl Node {
         self.client(&self.root)
     }
 
+    /// One series of `/v1/node/metrics`, spelt as there, labels included.
+    #[track_caller]
+    pub fn metric(&self, series: &str) -> f64 {
+        let page = self.root_client().get("/v1/node/metrics");
+        let value =
+            page.ok().text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        value.unwrap_or_else(|| panic!("no {series} in\n{}", page.text)).parse().unwrap()
+    }
+
     /// `kesbox ARGS`, in the node's folder and with its token.
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = kesbox();

@@ -1,0 +1,70 @@
+//! What the kernel knows of a server's processes, and where they run.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::time::clock_getcpuclockid;
+use nix::unistd::Pid;
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
+
+pub struct Cores {
+    pub server: usize,
+    pub load: usize,
+}
+
+impl Cores {
+    /// The first and the last core that this process may use, which are unlikely to be two
+    /// threads of one.
+    pub fn choose() -> Result<Self> {
+        let allowed = sched_getaffinity(THIS_THREAD)?;
+        let cores: Vec<_> =
+            (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
+        match cores[..] {
+            [server, .., load] => Ok(Self { server, load }),
+            _ => bail!("the benchmark needs two cores: one for the server and one for the load"),
+        }
+    }
+}
+
+/// Confines this thread, and the threads and processes it starts from now on, to one core.
+pub fn move_to(core: usize) -> Result<()> {
+    let mut only = CpuSet::new();
+    only.set(core)?;
+    Ok(sched_setaffinity(THIS_THREAD, &only)?)
+}
+
+pub fn allow_many_connections() -> Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
+}
+
+/// User and system time of all their threads.
+pub fn cpu_time(pids: &[u32]) -> Result<Duration> {
+    let of = |&pid: &u32| {
+        let time = clock_getcpuclockid(Pid::from_raw(pid as i32)).and_then(|clock| clock.now());
+        time.map(Duration::from).with_context(|| format!("process {pid} is gone"))
+    };
+    pids.iter().map(of).sum()
+}
+
+/// Resident memory. Pages that the processes share count once for each.
+pub fn resident_kib(pids: &[u32]) -> Result<u64> {
+    let of = |pid| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        field(&status, "VmRSS")?.strip_suffix(" kB")?.parse::<u64>().ok()
+    };
+    pids.iter().map(|pid| of(pid).with_context(|| format!("process {pid} is gone"))).sum()
+}
+
+pub fn processor() -> String {
+    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    field(&info, "model name").unwrap_or(std::env::consts::ARCH).to_owned()
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_once(':')?.1.trim()))
+}
