@@ -1,0 +1,198 @@
+//! The guarded reads and writes that every operation goes through.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::time::{sleep, timeout};
+
+use super::Inner;
+use super::error::{KeyError, Result};
+use super::follow::View;
+use super::format::{Authenticator, Change, Edit, Header, Record, Subject, path};
+use crate::store::{MOST_WRITES, Transaction};
+
+/// Records in one read or write: each has two shelves, and the header and journal need room.
+pub const MOST_RECORDS: usize = MOST_WRITES / 2 - 2;
+
+/// How long a write competes with others before it gives up.
+const CONTENTION: Duration = Duration::from_secs(12);
+
+/// What the store had for one name.
+pub struct Found {
+    pub name: String,
+    /// `Ok(None)` only when it is certain that the name has never been used.
+    pub record: Result<Option<Record>>,
+    shelves: [Option<Vec<u8>>; 2],
+}
+
+/// One transaction, not yet given its place in the journal.
+#[derive(Default)]
+pub struct Write {
+    /// What was read to prepare it.
+    unchanged: Vec<(String, Option<Vec<u8>>)>,
+    pub entries: Vec<(String, Option<Vec<u8>>)>,
+    pub changes: Vec<Change>,
+    pub new_versions: u64,
+    pub header: Option<Header>,
+}
+
+/// Bounds a loop that starts again whenever someone else got there first.
+pub struct Attempts(Instant);
+
+impl Found {
+    pub fn size(&self) -> usize {
+        self.shelves.iter().flatten().map(Vec::len).sum()
+    }
+
+    /// Whether the store holds just what [`Write::put`] writes for this record.
+    pub fn is_stored_as(&self, auth: &Authenticator, record: &Record) -> bool {
+        let [(_, stored), _] = record.encode(auth, &self.name);
+        self.shelves.contains(&stored)
+    }
+}
+
+impl Write {
+    /// Replaces what was found, and tells the other nodes.
+    pub fn edit(&mut self, view: &View, found: &Found, record: &Record) {
+        self.put(view, found, record);
+        self.changes.push(Change { subject: Subject::Key(found.name.clone()), edit: record.edit });
+    }
+
+    /// Replaces what was found with a record that means the same, so caches stay as they are.
+    pub fn put(&mut self, view: &View, found: &Found, record: &Record) {
+        self.unchanged.extend(path::shelves(&found.name).into_iter().zip(found.shelves.clone()));
+        self.entries.extend(record.encode(&view.auth, &found.name));
+    }
+
+    pub fn of_header(header: Header) -> Self {
+        Self { header: Some(header), ..Self::default() }
+    }
+}
+
+impl Attempts {
+    pub fn new() -> Self {
+        Self(Instant::now())
+    }
+
+    pub fn again(&self) -> Result<()> {
+        if self.0.elapsed() < CONTENTION { Ok(()) } else { Err(KeyError::Conflict) }
+    }
+}
+
+impl Inner {
+    /// Reads values together with proof that they come from the store that the view describes.
+    pub(super) async fn read(&self, paths: &[String]) -> Result<(Arc<View>, Vec<Option<Vec<u8>>>)> {
+        let (mut view, attempts) = (self.view().await?, Attempts::new());
+        loop {
+            let mut witnesses = vec![(path::HEADER.to_owned(), &view.stored_header)];
+            witnesses.extend(view.tip.as_ref().ok().map(|tip| (tip.path(), &tip.stored)));
+            let all = paths.iter().chain(witnesses.iter().map(|(path, _)| path));
+            let mut values = self.store.read(all.cloned().collect()).await?;
+            let witnessed = values.split_off(paths.len());
+            let expected = witnesses.iter().map(|(_, stored)| Some(*stored));
+            if witnessed.iter().map(Option::as_ref).eq(expected) {
+                return Ok((view, values));
+            }
+            view = self.sync().await?;
+            attempts.again()?;
+        }
+    }
+
+    /// Reads up to [`MOST_RECORDS`] names.
+    pub(super) async fn find_all(&self, names: &[String]) -> Result<(Arc<View>, Vec<Found>)> {
+        let subjects: Vec<_> = names.iter().cloned().map(Subject::Key).collect();
+        // The memory first: it follows the store, so in this order it is never ahead by accident.
+        let seen = self.memory.edits(&subjects).await?;
+        let paths: Vec<_> = names.iter().flat_map(|name| path::shelves(name)).collect();
+        let (view, values) = self.read(&paths).await?;
+
+        let mut values = values.into_iter();
+        let found = (names.iter().zip(subjects).zip(seen)).map(|((name, subject), seen)| {
+            let shelves = [(); 2].map(|()| values.next().flatten());
+            let record = Record::decode(&view.auth, name, shelves.each_ref().map(Option::as_deref))
+                .and_then(|record| {
+                    let stored = record.as_ref().map(|record| &record.edit);
+                    view.check_edit(&subject, seen.as_ref(), stored)?;
+                    if record.as_ref().and_then(Record::current).is_none() {
+                        // What was lost may include this key, so its absence proves nothing.
+                        view.tip()?;
+                    }
+                    Ok(record)
+                });
+            Found { name: name.clone(), record, shelves }
+        });
+        let found = found.collect();
+        Ok((view, found))
+    }
+
+    pub(super) async fn find(&self, name: &str) -> Result<(Arc<View>, Found)> {
+        let (view, mut found) = self.find_all(&[name.to_owned()]).await?;
+        Ok((view, found.remove(0)))
+    }
+
+    /// Commits a write that was prepared under `view`. Returns false, having written nothing, if
+    /// the header or anything that the write read has changed since.
+    ///
+    /// Taking the journal's next place is the condition that makes all writes serial.
+    pub(super) async fn commit(&self, view: &View, write: &Write) -> Result<bool> {
+        let attempts = Attempts::new();
+        let turn = timeout(CONTENTION, self.writer.lock()).await.map_err(|_| KeyError::Conflict)?;
+        let (paths, expected): (Vec<_>, Vec<_>) = write.unchanged.iter().cloned().unzip();
+        let new_header = write.header.as_ref().map(|new| view.auth.encode(path::HEADER, new));
+        let header = new_header.as_ref().unwrap_or(&view.stored_header);
+        for round in 0_u64.. {
+            let (now, values) = self.read(&paths).await?;
+            let tip = now.tip()?;
+            if now.stored_header != view.stored_header || values != expected {
+                return Ok(false);
+            }
+            let next = tip.next(&now.auth, header, write.new_versions, write.changes.clone());
+            let mut transaction = Transaction {
+                expect: vec![
+                    (next.path(), None),
+                    (tip.path(), Some(tip.stored.clone())),
+                    (path::HEADER.into(), Some(view.stored_header.clone())),
+                ],
+                write: vec![(next.path(), Some(next.stored))],
+            };
+            transaction
+                .write
+                .extend(new_header.clone().map(|new| (path::HEADER.into(), Some(new))));
+            transaction.write.extend(write.entries.iter().cloned());
+            if self.store.commit(transaction).await? {
+                break;
+            }
+            attempts.again()?;
+            if round > 0 {
+                sleep(Duration::from_millis(rand::random_range(0..=round.min(10)))).await;
+            }
+            self.sync().await?;
+        }
+
+        // The write stands whatever fails from here on, and the upkeep task repeats these steps.
+        self.cache.apply(&write.changes);
+        if self.sync().await.is_ok() {
+            drop(turn);
+            self.remember().await.ok();
+        }
+        Ok(true)
+    }
+}
+
+impl View {
+    /// Refuses a record or document that is older than what this node has seen of it.
+    pub fn check_edit(
+        &self,
+        subject: &Subject,
+        seen: Option<&Edit>,
+        stored: Option<&Edit>,
+    ) -> Result<()> {
+        let Some(seen) = seen else { return Ok(()) };
+        // A higher number is a later edit only within one history.
+        let is_later = |stored: &Edit| self.tip.is_ok() && stored.number > seen.number;
+        if stored.is_some_and(|stored| stored.id == seen.id || is_later(stored)) {
+            return Ok(());
+        }
+        Err(KeyError::WentBack(format!("it lacks {subject} as {seen}")))
+    }
+}

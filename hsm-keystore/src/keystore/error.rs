@@ -1,0 +1,52 @@
+//! Why an operation on the key store failed.
+
+use super::format::MOST_VERSIONS;
+use crate::hsm::HsmError;
+use crate::store::StoreError;
+
+pub(super) type Result<T> = std::result::Result<T, KeyError>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum KeyError {
+    /// Only ever said when it is certain, because MinIO answers it by creating a new key.
+    #[error("key does not exist")]
+    NotFound,
+    #[error("key already exists")]
+    AlreadyExists,
+    #[error("decryption failed: ciphertext is not authentic")]
+    NotAuthentic,
+    #[error("key does not support HMAC")]
+    NoHmacKey,
+    #[error("key has no such deleted version")]
+    NothingDeleted,
+    #[error("key has reached the limit of {MOST_VERSIONS} versions, deleted ones included")]
+    TooManyVersions,
+    /// Nothing was written.
+    #[error("someone else changed it at the same time; try again")]
+    Conflict,
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Hsm(#[from] HsmError),
+    #[error("{0}")]
+    Damaged(String),
+    #[error(
+        "the key store has gone back: {0}; put the right store back, or run `kesbox store accept` \
+         on this node to see what is missing"
+    )]
+    WentBack(String),
+    /// The store, the HSM and the state folder do not belong together, or not for this purpose.
+    #[error("{0}")]
+    Setup(String),
+}
+
+impl KeyError {
+    /// Whether waiting, or mending the PIN, may be all that it takes.
+    pub(super) fn is_outage(&self) -> bool {
+        matches!(
+            self,
+            Self::Store(StoreError::Unreachable(_))
+                | Self::Hsm(HsmError::Unavailable(_) | HsmError::PinRejected(_))
+        )
+    }
+}

@@ -1,0 +1,177 @@
+//! Keeping up with the journal, and noticing when the store is no longer the one that was seen.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Inner;
+use super::error::{KeyError, Result};
+use super::format::{Authenticator, BackupNote, Digest, Header, Id, Position, Tip, path, peek};
+use super::memory::Mark;
+use crate::store::StoreError;
+
+const ENTRIES_A_PAGE: usize = 256;
+
+/// The store as it was when this node last caught up with it.
+pub struct View {
+    pub auth: Arc<Authenticator>,
+    pub header: Header,
+    pub stored_header: Vec<u8>,
+    /// The last journal entry, or why the store counts as having gone back.
+    pub tip: std::result::Result<Tip, String>,
+    pub backup: Option<BackupNote>,
+}
+
+pub struct Follower {
+    store: Id,
+    position: Position,
+    acceptance: Id,
+    /// When the latest catch-up began and how it ended, for those who were queueing for it.
+    latest: Option<(Instant, Result<Arc<View>>)>,
+}
+
+impl View {
+    /// Refuses if the store has gone back.
+    pub fn tip(&self) -> Result<&Tip> {
+        self.tip.as_ref().map_err(|why| KeyError::WentBack(why.clone()))
+    }
+}
+
+impl Follower {
+    pub fn new(mark: Mark) -> Self {
+        let Mark { store, position, acceptance, .. } = mark;
+        Self { store, position, acceptance, latest: None }
+    }
+}
+
+impl Inner {
+    /// The latest view, without asking the store if there is one.
+    pub(super) async fn view(&self) -> Result<Arc<View>> {
+        match self.view.load_full() {
+            Some(view) => Ok(view),
+            None => self.sync().await,
+        }
+    }
+
+    /// Applies every change that was committed before this call.
+    pub(super) async fn sync(&self) -> Result<Arc<View>> {
+        let arrived = Instant::now();
+        let mut follower = self.follower.lock().await;
+        if let Some((_, result)) = follower.latest.as_ref().filter(|(began, _)| *began > arrived) {
+            return result.clone();
+        }
+        let began = Instant::now();
+        let mut result = self.catch_up(&mut follower).await;
+        if result.as_ref().is_ok_and(|view| view.tip.is_err())
+            && let Ok(mark) = self.memory.mark().await
+            && mark.acceptance != follower.acceptance
+            && mark.store == follower.store
+        {
+            *follower = Follower::new(mark);
+            self.cache.clear();
+            result = self.catch_up(&mut follower).await;
+        }
+        if let Ok(view) = &result {
+            self.publish(view);
+        }
+        follower.latest = Some((began, result.clone()));
+        result
+    }
+
+    /// Brings the node's memory up to the store's last journal entry.
+    pub(super) async fn remember(&self) -> Result<()> {
+        let view = self.view().await?;
+        let Ok(tip) = &view.tip else { return Ok(()) };
+        let mut remembered = self.remembered.lock().await;
+        while *remembered != Some(tip.position) {
+            let mark = self.memory.mark().await?;
+            match self.entries_after(&view.auth, mark.position).await? {
+                Some(entries) if entries.is_empty() => *remembered = Some(tip.position),
+                Some(entries) => {
+                    self.memory.advance(mark, &entries).await?;
+                    // Not chasing a busy writer: what came after `tip` is for the next call.
+                    if mark.position.number >= tip.position.number {
+                        *remembered = Some(tip.position);
+                    }
+                }
+                None => {
+                    // A command beside us saw more than we did, and the store has lost it.
+                    *self.follower.lock().await = Follower::new(mark);
+                    self.cache.clear();
+                    return self.sync().await.map(drop);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn catch_up(&self, follower: &mut Follower) -> Result<Arc<View>> {
+        loop {
+            let Position { number, .. } = follower.position;
+            let (own, next) = (path::journal(number), path::journal(number + 1));
+            let [header, own, next, backup] =
+                self.store.get([path::HEADER, &own, &next, path::BACKUP_NOTE]).await?;
+            let stored_header =
+                header.ok_or_else(|| StoreError::Missing(self.store.place().into()))?;
+            let auth = self.authenticator(follower.store, &stored_header).await?;
+            let header = auth.decode(path::HEADER, &stored_header)?;
+
+            let tip = match (Tip::at(&auth, follower.position, own), next) {
+                (None, _) => Err(format!("it lacks write {number}, which this node has seen")),
+                (Some(tip), None) if tip.entry.header == Digest::of(&stored_header) => Ok(tip),
+                (Some(_), None) => Err("its header is not the one that was last written".into()),
+                (Some(_), Some(_)) => match self.entries_after(&auth, follower.position).await? {
+                    None => Err(format!("its journal is broken after write {number}")),
+                    Some(entries) => {
+                        for tip in entries {
+                            self.cache.apply(&tip.entry.changes);
+                            follower.position = tip.position;
+                        }
+                        continue;
+                    }
+                },
+            };
+            // A damaged note counts as no backup, which errs on the safe side.
+            let backup = backup.and_then(|note| auth.decode(path::BACKUP_NOTE, &note).ok());
+            return Ok(Arc::new(View { auth, header, stored_header, tip, backup }));
+        }
+    }
+
+    /// The next page of the journal. `None` if the store's history is not the one up to `position`.
+    async fn entries_after(
+        &self,
+        auth: &Authenticator,
+        position: Position,
+    ) -> Result<Option<Vec<Tip>>> {
+        let start = path::journal(position.number);
+        Ok(position.follow(auth, self.store.page(path::JOURNAL, &start, ENTRIES_A_PAGE).await?))
+    }
+
+    /// The store key needs the HSM once in the life of the process.
+    async fn authenticator(&self, store: Id, stored_header: &[u8]) -> Result<Arc<Authenticator>> {
+        let unchecked: Header = peek(path::HEADER, stored_header)?;
+        if unchecked.store != store {
+            return Err(KeyError::Setup(format!(
+                "{} is key store {}, but this node belongs to {store}; check `keystore` and \
+                 `state` in the configuration",
+                self.store.place(),
+                unchecked.store
+            )));
+        }
+        match self.view.load_full() {
+            Some(view) => Ok(view.auth.clone()),
+            None => Ok(self.keyring.unlock(&unchecked).await?.into()),
+        }
+    }
+
+    fn publish(&self, view: &Arc<View>) {
+        let old = self.view.swap(Some(view.clone()));
+        let has_turned = old.as_ref().is_some_and(|old| old.tip.is_ok() != view.tip.is_ok());
+        if has_turned {
+            // Nothing more may be encrypted under a key that the store might have lost.
+            self.cache.clear();
+        }
+        if has_turned || old.is_none_or(|old| old.stored_header != view.stored_header) {
+            self.header_changes.send_replace(());
+        }
+    }
+}

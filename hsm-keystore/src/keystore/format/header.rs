@@ -1,0 +1,71 @@
+//! The header: which store this is, what protects its secrets, and which documents it has.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Blob, Digest, Edit, Id, path};
+use crate::hsm::{Canary, Wrapped};
+use crate::recovery::RecoveryInfo;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Header {
+    pub store: Id,
+    /// Rises with every change, so that a header which was changed and changed back still differs.
+    pub revision: u64,
+    /// The wrapping key of everything written from now on.
+    pub wrapping: Wrapping,
+    /// The one before it, until a rewrap has ended.
+    pub previous: Option<Wrapping>,
+    pub recovery: Option<Recovery>,
+    pub documents: BTreeMap<String, StoredDocument>,
+}
+
+/// A wrapping key, known by what it opens. Its label and its token are the configuration's affair.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Wrapping {
+    pub id: Id,
+    pub canary: Canary,
+    pub store_key: Wrapped,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Recovery {
+    pub info: RecoveryInfo,
+    /// Under the current wrapping key.
+    pub sealing_secret: Wrapped,
+    pub sealed_store_key: Blob,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoredDocument {
+    pub edit: Edit,
+    pub parts: usize,
+    pub digest: Digest,
+}
+
+impl Header {
+    pub const STORE_KEY: &str = "store key";
+    pub const SEALING_SECRET: &str = "sealing secret";
+
+    /// A copy to edit and write in this one's place.
+    pub fn successor(&self) -> Self {
+        Self { revision: self.revision + 1, ..self.clone() }
+    }
+
+    pub fn wrappings(&self) -> impl Iterator<Item = &Wrapping> {
+        std::iter::once(&self.wrapping).chain(&self.previous)
+    }
+}
+
+impl StoredDocument {
+    pub fn paths(&self) -> impl Iterator<Item = String> {
+        (0..self.parts).map(|index| path::part(self.edit.id, index))
+    }
+
+    /// Joins the values at [`StoredDocument::paths`], unless one is missing or altered.
+    pub fn assemble(&self, parts: impl IntoIterator<Item = Option<Vec<u8>>>) -> Option<Vec<u8>> {
+        let value = parts.into_iter().collect::<Option<Vec<_>>>()?.concat();
+        (Digest::of(&value) == self.digest).then_some(value)
+    }
+}

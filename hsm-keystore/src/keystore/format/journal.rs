@@ -1,0 +1,130 @@
+//! The journal: a hash chain with one entry for each write, committed with it.
+//!
+//! It puts all writes in one order, tells nodes what to drop from their caches, and lets a node
+//! recognise the history that it has seen. Unlike a database's revision numbers, it survives
+//! compaction and moves between stores, and new writes cannot make an old snapshot look current.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Authenticator, Digest, Edit, Id, path};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JournalEntry {
+    id: Id,
+    pub previous: Option<Digest>,
+    /// The header as this write left it.
+    pub header: Digest,
+    /// How many key versions the store has ever been given.
+    pub versions_made: u64,
+    pub changes: Vec<Change>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Change {
+    pub subject: Subject,
+    pub edit: Edit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Subject {
+    Key(String),
+    Document(String),
+}
+
+/// Names a journal entry, and with it the whole history up to there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub number: u64,
+    pub digest: Digest,
+}
+
+/// An authentic journal entry together with its stored form.
+#[derive(Clone)]
+pub struct Tip {
+    pub position: Position,
+    pub entry: JournalEntry,
+    pub stored: Vec<u8>,
+}
+
+/// What the latest backup held. It is kept outside the journal, or restoring that very backup
+/// would count as going back.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct BackupNote {
+    pub at: Timestamp,
+    pub versions_made: u64,
+}
+
+impl Tip {
+    /// An entry that follows no other.
+    pub fn first(auth: &Authenticator, number: u64, header: &[u8], versions_made: u64) -> Self {
+        let (id, header) = (Id::random(), Digest::of(header));
+        let entry = JournalEntry { id, previous: None, header, versions_made, changes: Vec::new() };
+        Self::encode(auth, number, entry)
+    }
+
+    pub fn next(
+        &self,
+        auth: &Authenticator,
+        header: &[u8],
+        new_versions: u64,
+        changes: Vec<Change>,
+    ) -> Self {
+        let entry = JournalEntry {
+            id: Id::random(),
+            previous: Some(self.position.digest),
+            header: Digest::of(header),
+            versions_made: self.entry.versions_made + new_versions,
+            changes,
+        };
+        Self::encode(auth, self.position.number + 1, entry)
+    }
+
+    /// Reads what should be entry `number`.
+    pub fn decode(auth: &Authenticator, number: u64, stored: Vec<u8>) -> Option<Self> {
+        let entry = auth.decode(&path::journal(number), &stored).ok()?;
+        Some(Self { position: Position { number, digest: Digest::of(&stored) }, entry, stored })
+    }
+
+    /// Reads what should be the entry at `position`.
+    pub fn at(auth: &Authenticator, position: Position, stored: Option<Vec<u8>>) -> Option<Self> {
+        Self::decode(auth, position.number, stored?).filter(|tip| tip.position == position)
+    }
+
+    pub fn path(&self) -> String {
+        path::journal(self.position.number)
+    }
+
+    fn encode(auth: &Authenticator, number: u64, entry: JournalEntry) -> Self {
+        let stored = auth.encode(&path::journal(number), &entry);
+        Self { position: Position { number, digest: Digest::of(&stored) }, entry, stored }
+    }
+}
+
+impl Position {
+    /// The entries that follow this position in a page of the journal which begins at it.
+    /// `None` if the page does not continue this history.
+    pub fn follow(self, auth: &Authenticator, page: Vec<(String, Vec<u8>)>) -> Option<Vec<Tip>> {
+        let mut page = page.into_iter().map(|(_, stored)| stored);
+        let mut last = Tip::at(auth, self, page.next())?.position;
+        page.map(|stored| {
+            let tip = Tip::decode(auth, last.number + 1, stored)?;
+            let follows = tip.entry.previous == Some(last.digest);
+            last = tip.position;
+            follows.then_some(tip)
+        })
+        .collect()
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Key(name) => write!(f, "key {name:?}"),
+            Self::Document(name) => write!(f, "document {name:?}"),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! What the store holds, as plain data. Nothing here does I/O. `docs/keys.md` lists the paths.
+
+mod envelope;
+mod header;
+mod journal;
+mod record;
+
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub use envelope::{Authenticator, Digest, peek};
+pub use header::{Header, Recovery, StoredDocument, Wrapping};
+pub use journal::{BackupNote, Change, Position, Subject, Tip};
+pub use record::{
+    Deletion, KeyInfo, MOST_VERSIONS, Protection, Record, StoredVersion, VersionInfo,
+};
+
+pub mod path {
+    use super::Id;
+
+    pub const HEADER: &str = "header";
+    pub const BACKUP_NOTE: &str = "backup";
+    /// Present while a backup is being restored, and the header is not.
+    pub const RESTORING: &str = "restoring";
+    pub const JOURNAL: &str = "journal/";
+    /// Both shelves of records, so that one range sees a record that is moving between them.
+    pub const RECORDS: &str = "key/";
+    pub const LIVE: &str = "key/live/";
+    pub const DELETED: &str = "key/deleted/";
+
+    pub fn journal(number: u64) -> String {
+        format!("{JOURNAL}{number:016}")
+    }
+
+    /// The two places where a name's record may be: live, and deleted.
+    pub fn shelves(name: &str) -> [String; 2] {
+        [LIVE, DELETED].map(|shelf| format!("{shelf}{name}"))
+    }
+
+    pub fn name_in(path: &str) -> Option<&str> {
+        path.strip_prefix(LIVE).or_else(|| path.strip_prefix(DELETED))
+    }
+
+    pub fn part(document: Id, index: usize) -> String {
+        format!("part/{document}/{index:02}")
+    }
+}
+
+/// A random name, written as 32 hexadecimal digits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Id(#[serde(with = "hex")] [u8; 16]);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a version ID is 32 hexadecimal digits")]
+pub struct NotAnId;
+
+/// The latest change to a record or a document.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edit {
+    /// Counts from 1 for each name.
+    pub number: u64,
+    /// Tells apart edits that got the same number in two histories of one store.
+    pub id: Id,
+    pub action: Action,
+    pub at: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Created,
+    Rotated,
+    Deleted,
+    Restored,
+    Purged,
+    Written,
+}
+
+impl Id {
+    pub(super) fn random() -> Self {
+        Self(crate::crypto::random())
+    }
+
+    /// What ties a wrapped or sealed secret to this store, and to its purpose there.
+    pub(super) fn binding(self, purpose: &str) -> Vec<u8> {
+        format!("kesbox 1 store {self} {purpose}").into_bytes()
+    }
+}
+
+impl Edit {
+    pub(super) fn after(previous: Option<&Self>, action: Action) -> Self {
+        let number = previous.map_or(1, |previous| previous.number + 1);
+        Self { number, id: Id::random(), action, at: Timestamp::now() }
+    }
+}
+
+impl FromStr for Id {
+    type Err = NotAnId;
+
+    fn from_str(text: &str) -> Result<Self, NotAnId> {
+        hex::FromHex::from_hex(text).map(Self).map_err(|_| NotAnId)
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl fmt::Display for Edit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let action = format!("{:?}", self.action).to_lowercase();
+        write!(f, "{action} at {:.0} (change {})", self.at, self.number)
+    }
+}
+
+/// Bytes that JSON holds as base64.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Blob(pub Vec<u8>);
+
+impl TryFrom<String> for Blob {
+    type Error = base64::DecodeError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        base64::Engine::decode(&base64::prelude::BASE64_STANDARD, text).map(Self)
+    }
+}
+
+impl From<Blob> for String {
+    fn from(blob: Blob) -> Self {
+        base64::Engine::encode(&base64::prelude::BASE64_STANDARD, blob.0)
+    }
+}

@@ -1,0 +1,184 @@
+//! What this node has seen of the store, kept in its state folder.
+//!
+//! It is how far the journal had come, and the latest edit of every name. The first exposes a store
+//! that was put back to a snapshot, and the second a single record that was removed or put back.
+//! The server shares the file with the commands that run beside it.
+
+use std::collections::BTreeMap;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::error::{KeyError, Result};
+use super::format::{Edit, Id, Position, Subject, Tip};
+use crate::store::{Store, StoreError, StoreSettings, Transaction};
+
+const FORMAT: u8 = 1;
+const MARK: &str = "mark";
+const EDITS: &str = "edit/";
+const KEY: &str = "edit/key/";
+const DOCUMENT: &str = "edit/document/";
+
+pub struct Memory {
+    file: Store,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    format: u8,
+    pub store: Id,
+    pub position: Position,
+    /// Changes when an operator accepts the store as it is.
+    pub acceptance: Id,
+}
+
+impl Memory {
+    pub fn path(state: &Path) -> PathBuf {
+        state.join("store-seen.db")
+    }
+
+    pub async fn open(state: &Path) -> Result<Self> {
+        Ok(Self { file: Store::open(&StoreSettings::Sqlite { path: Self::path(state) }).await? })
+    }
+
+    pub async fn create(state: &Path) -> Result<Self> {
+        (DirBuilder::new().recursive(true).mode(0o700).create(state)).map_err(|error| {
+            KeyError::Setup(format!("cannot create {}: {error}", state.display()))
+        })?;
+        Ok(Self { file: Store::create(&StoreSettings::Sqlite { path: Self::path(state) }).await? })
+    }
+
+    /// `None` if this node has never joined a store.
+    pub async fn find_mark(&self) -> Result<Option<Mark>> {
+        match self.file.get([MARK]).await {
+            Ok([Some(stored)]) => match self.parse::<Mark>(&stored)? {
+                mark if mark.format == FORMAT => Ok(Some(mark)),
+                _ => Err(self.unusable("it needs a later release of kesbox")),
+            },
+            Ok([None]) | Err(StoreError::Missing(_)) => Ok(None),
+            Err(error) => Err(self.unusable(error)),
+        }
+    }
+
+    pub async fn mark(&self) -> Result<Mark> {
+        self.find_mark().await?.ok_or_else(|| {
+            KeyError::Setup(format!(
+                "{} is missing, so this node has not joined the key store; check `state` in the \
+                 configuration, or run `kesbox init --join`",
+                self.file.place()
+            ))
+        })
+    }
+
+    pub async fn edits(&self, subjects: &[Subject]) -> Result<Vec<Option<Edit>>> {
+        let stored = self.file.read(subjects.iter().map(path_of).collect()).await;
+        let stored = stored.map_err(|error| self.unusable(error))?;
+        stored.into_iter().map(|edit| edit.map(|edit| self.parse(&edit)).transpose()).collect()
+    }
+
+    /// The names of the documents that have been seen.
+    pub async fn documents(&self) -> Result<Vec<String>> {
+        let paths = self.file.paths(DOCUMENT).await.map_err(|error| self.unusable(error))?;
+        Ok(paths.iter().map(|path| path[DOCUMENT.len()..].to_owned()).collect())
+    }
+
+    pub async fn all_edits(&self) -> Result<BTreeMap<Subject, Edit>> {
+        let mut edits = BTreeMap::new();
+        for (path, edit) in self.file.scan(EDITS).await.map_err(|error| self.unusable(error))? {
+            let key = path.strip_prefix(KEY).map(|name| Subject::Key(name.into()));
+            let document = path.strip_prefix(DOCUMENT).map(|name| Subject::Document(name.into()));
+            let subject = key.or(document).ok_or_else(|| self.unusable("an entry is unknown"))?;
+            edits.insert(subject, self.parse(&edit)?);
+        }
+        Ok(edits)
+    }
+
+    /// Adds the entries that follow `from`, unless another process has moved the mark meanwhile.
+    pub async fn advance(&self, from: Mark, entries: &[Tip]) -> Result<()> {
+        let position = entries.last().map_or(from.position, |last| last.position);
+        let changes = entries.iter().flat_map(|tip| &tip.entry.changes);
+        let edits = changes.map(|change| (path_of(&change.subject), Some(json(&change.edit))));
+        self.write(Some(from), Mark { position, ..from }, edits.collect()).await.map(drop)
+    }
+
+    /// Replaces all that was seen. Returns false if the mark is no longer `from`.
+    pub async fn reset(
+        &self,
+        from: Option<Mark>,
+        store: Id,
+        position: Position,
+        edits: &BTreeMap<Subject, Edit>,
+    ) -> Result<bool> {
+        let old = self.file.paths(EDITS).await.map_err(|error| self.unusable(error))?;
+        let mut writes: BTreeMap<_, _> = old.into_iter().map(|path| (path, None)).collect();
+        writes.extend(edits.iter().map(|(subject, edit)| (path_of(subject), Some(json(edit)))));
+        let mark = Mark { format: FORMAT, store, position, acceptance: Id::random() };
+        self.write(from, mark, writes).await
+    }
+
+    async fn write(
+        &self,
+        from: Option<Mark>,
+        to: Mark,
+        edits: BTreeMap<String, Option<Vec<u8>>>,
+    ) -> Result<bool> {
+        let transaction = Transaction {
+            expect: vec![(MARK.into(), from.as_ref().map(json))],
+            write: [(MARK.into(), Some(json(&to)))].into_iter().chain(edits).collect(),
+        };
+        self.file.commit(transaction).await.map_err(|error| self.unusable(error))
+    }
+
+    fn parse<T: DeserializeOwned>(&self, stored: &[u8]) -> Result<T> {
+        serde_json::from_slice(stored).map_err(|error| self.unusable(error))
+    }
+
+    fn unusable(&self, cause: impl Into<Cause>) -> KeyError {
+        KeyError::Setup(format!(
+            "cannot use {}, this node's memory of the key store: {}; if the file is lost or \
+             damaged, remove it and run `kesbox init --join`",
+            self.file.place(),
+            cause.into().0
+        ))
+    }
+}
+
+/// A reason, without the advice that suits the key store itself.
+struct Cause(String);
+
+impl From<StoreError> for Cause {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Missing(_) => Self("it is missing".into()),
+            StoreError::Unreachable(why)
+            | StoreError::Failed(why)
+            | StoreError::Misconfigured(why) => Self(why),
+        }
+    }
+}
+
+impl From<serde_json::Error> for Cause {
+    fn from(_: serde_json::Error) -> Self {
+        Self("an entry cannot be read".into())
+    }
+}
+
+impl From<&str> for Cause {
+    fn from(why: &str) -> Self {
+        Self(why.into())
+    }
+}
+
+fn path_of(subject: &Subject) -> String {
+    match subject {
+        Subject::Key(name) => format!("{KEY}{name}"),
+        Subject::Document(name) => format!("{DOCUMENT}{name}"),
+    }
+}
+
+fn json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("stored types always serialise")
+}

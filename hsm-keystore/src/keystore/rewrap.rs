@@ -1,0 +1,239 @@
+//! Moving every secret to another wrapping key or recovery key, while nodes go on serving.
+//!
+//! The header is switched first. Every write is conditional on the header, so from then on nothing
+//! new needs the old key, and each record can be moved by itself, in any order, any number of times.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::Keystore;
+use super::access::{Attempts, Found, MOST_RECORDS, Write};
+use super::error::{KeyError, Result};
+use super::follow::View;
+use super::format::{Id, Protection, path};
+use super::keyring::{Protector, overlapped};
+use crate::hsm::Hsm;
+use crate::recovery::Sealer;
+use crate::store::MOST_BYTES;
+
+/// How many of the store's names have been dealt with.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    pub done: usize,
+    pub total: usize,
+}
+
+/// What one run did. When it is returned, no record needs an earlier key.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rewrapped {
+    /// Names in the store, deleted ones included.
+    pub names: usize,
+    /// Versions that this run moved.
+    pub versions: usize,
+}
+
+#[derive(Default)]
+struct Pass {
+    moved: Rewrapped,
+    faults: Vec<KeyError>,
+}
+
+impl Keystore {
+    /// Moves the store to the wrapping key in `next`, which must be among this keystore's HSMs.
+    /// It resumes an unfinished move to that key, and reverses an unfinished move away from it.
+    pub async fn rewrap(&self, next: &Hsm, progress: impl Fn(Progress)) -> Result<Rewrapped> {
+        let attempts = Attempts::new();
+        let target = loop {
+            let view = self.inner.sync().await?;
+            if next.opens(&view.header.wrapping.canary).await? {
+                break view.header.wrapping.id;
+            }
+            let old = self.inner.keyring.protector(&view.header).await?;
+            let wrapping = match &view.header.previous {
+                None => Protector::adopt(next, None, &view.auth).await?.1,
+                Some(previous) if next.opens(&previous.canary).await? => previous.clone(),
+                Some(_) => return Err(another_move()),
+            };
+            let mut header = view.header.successor();
+            header.recovery = old.with_wrapping(next, wrapping.id).recovery(&view.auth).await?;
+            header.previous = Some(std::mem::replace(&mut header.wrapping, wrapping));
+            let target = header.wrapping.id;
+            if self.inner.commit(&view, &Write::of_header(header)).await? {
+                break target;
+            }
+            attempts.again()?;
+        };
+
+        let mut moved = Rewrapped::default();
+        loop {
+            let view = self.settle(&mut moved, &progress).await?;
+            if view.header.wrapping.id != target {
+                return Err(another_move());
+            }
+            let mut header = view.header.successor();
+            if header.previous.take().is_none()
+                || self.inner.commit(&view, &Write::of_header(header)).await?
+            {
+                return Ok(moved);
+            }
+        }
+    }
+
+    /// Makes `sealer` the store's recovery key, and seals every version to it. It can be repeated.
+    pub async fn reseal(&self, sealer: &Sealer, progress: impl Fn(Progress)) -> Result<Rewrapped> {
+        let attempts = Attempts::new();
+        loop {
+            let view = self.inner.sync().await?;
+            if view.header.recovery.as_ref().is_some_and(|now| now.info == *sealer.info()) {
+                break;
+            }
+            let protector = self.inner.keyring.protector(&view.header).await?.with_sealer(sealer);
+            let mut header = view.header.successor();
+            header.recovery = protector.recovery(&view.auth).await?;
+            if self.inner.commit(&view, &Write::of_header(header)).await? {
+                break;
+            }
+            attempts.again()?;
+        }
+        let mut moved = Rewrapped::default();
+        let view = self.settle(&mut moved, &progress).await?;
+        let is_ours = view.header.recovery.as_ref().is_some_and(|now| now.info == *sealer.info());
+        is_ours.then_some(moved).ok_or(KeyError::Conflict)
+    }
+
+    /// Repeats passes until one finds nothing to move under a header that stayed the same.
+    async fn settle(
+        &self,
+        moved: &mut Rewrapped,
+        progress: &impl Fn(Progress),
+    ) -> Result<std::sync::Arc<View>> {
+        loop {
+            let view = self.inner.sync().await?;
+            view.tip()?;
+            // The pass that only confirms would send a progress bar back to its start.
+            let is_shown = moved.versions == 0;
+            let pass = self
+                .pass(|step| {
+                    if is_shown {
+                        progress(step)
+                    }
+                })
+                .await?;
+            *moved = Rewrapped { versions: moved.versions + pass.moved.versions, ..pass.moved };
+            if let Some(first) = pass.faults.first() {
+                return Err(KeyError::Damaged(format!(
+                    "{} of {} keys could not be moved, so keep the old key; `kesbox store check` \
+                     lists them. The first: {first}",
+                    pass.faults.len(),
+                    moved.names
+                )));
+            }
+            let now = self.inner.sync().await?;
+            if pass.moved.versions == 0 && now.stored_header == view.stored_header {
+                return Ok(view);
+            }
+        }
+    }
+
+    async fn pass(&self, progress: impl Fn(Progress)) -> Result<Pass> {
+        let paths = self.inner.store.paths(path::RECORDS).await?;
+        let names: BTreeSet<_> = paths.iter().filter_map(|path| path::name_in(path)).collect();
+        let names: Vec<_> = names.into_iter().map(str::to_owned).collect();
+        let mut pass = Pass::default();
+        while pass.moved.names < names.len() {
+            let rest = &names[pass.moved.names..];
+            self.move_batch(&rest[..rest.len().min(MOST_RECORDS)], &mut pass).await?;
+            progress(Progress { done: pass.moved.names, total: names.len() });
+        }
+        Ok(pass)
+    }
+
+    /// Moves as many of `names` as fit in one transaction.
+    async fn move_batch(&self, names: &[String], pass: &mut Pass) -> Result<()> {
+        // Kept across attempts, so that a key which keeps changing does not repeat the HSM's work.
+        let mut prepared = HashMap::new();
+        let mut attempts = None;
+        loop {
+            let (view, mut batch) = self.inner.find_all(names).await?;
+            // A quarter, as the new wrapping may be that much larger than the old.
+            let mut size = 0;
+            let fitting = batch.iter().take_while(|found| {
+                size += found.size();
+                size <= MOST_BYTES / 4
+            });
+            batch.truncate(fitting.count().max(1));
+            let protector = self.inner.keyring.protector(&view.header).await?;
+            self.prepare(&view, &protector, &batch, &mut prepared).await?;
+
+            let (mut write, mut faults, mut versions) = (Write::default(), Vec::new(), 0);
+            for found in &batch {
+                match move_record(&view, &protector, found, &prepared, &mut write) {
+                    Ok(moved) => versions += moved,
+                    Err(fault) => faults.push(fault),
+                }
+            }
+            if versions == 0 || self.inner.commit(&view, &write).await? {
+                pass.moved.names += batch.len();
+                pass.moved.versions += versions;
+                pass.faults.extend(faults);
+                return Ok(());
+            }
+            attempts.get_or_insert_with(Attempts::new).again()?;
+        }
+    }
+
+    async fn prepare(
+        &self,
+        view: &View,
+        protector: &Protector,
+        batch: &[Found],
+        prepared: &mut HashMap<Id, Result<Protection>>,
+    ) -> Result<()> {
+        prepared.retain(|_, secret| secret.as_ref().is_ok_and(|s| protector.is_current(s)));
+        let mut jobs = Vec::new();
+        for Found { name, record, .. } in batch {
+            for stored in record.iter().flatten().flat_map(|record| &record.versions) {
+                if protector.is_current(&stored.secret) || prepared.contains_key(&stored.info.id) {
+                    continue;
+                }
+                jobs.push(async move {
+                    let secret = match self.inner.keyring.reveal(&view.header, name, stored).await {
+                        Err(fault @ KeyError::Damaged(_)) => Err(fault),
+                        version => {
+                            Ok(protector.protect(view.header.store, name, &version?).await?.secret)
+                        }
+                    };
+                    Ok((stored.info.id, secret))
+                });
+            }
+        }
+        prepared.extend(overlapped(jobs).await?);
+        Ok(())
+    }
+}
+
+/// Adds a record with its new secrets to `write`, and returns how many versions that moves.
+fn move_record(
+    view: &View,
+    protector: &Protector,
+    found: &Found,
+    prepared: &HashMap<Id, Result<Protection>>,
+    write: &mut Write,
+) -> Result<usize> {
+    let Some(mut record) = found.record.clone()? else { return Ok(0) };
+    let mut moved = 0;
+    for version in record.versions.iter_mut().filter(|old| !protector.is_current(&old.secret)) {
+        version.secret = prepared[&version.info.id].clone()?;
+        moved += 1;
+    }
+    if moved > 0 {
+        write.put(view, found, &record);
+    }
+    Ok(moved)
+}
+
+fn another_move() -> KeyError {
+    KeyError::Setup(
+        "a rewrap to another key is unfinished; set `hsm.next` to that key and finish it first"
+            .into(),
+    )
+}

@@ -1,0 +1,148 @@
+//! Creating a store, joining a node to one, and opening it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, watch};
+use zeroize::Zeroizing;
+
+use super::cache::{Cache, CacheSettings};
+use super::error::{KeyError, Result};
+use super::follow::Follower;
+use super::format::{Authenticator, Header, Id, Tip, path};
+use super::keyring::{Keyring, Protector};
+use super::memory::Memory;
+use super::upkeep::{self, Health};
+use super::{Backup, Inner, Keystore};
+use crate::crypto::random;
+use crate::hsm::Hsm;
+use crate::recovery::Sealer;
+use crate::store::{Store, StoreError, StoreSettings, Transaction};
+
+impl Keystore {
+    /// Refuses if [`Keystore::init`] would: there is a store, or this node has belonged to one.
+    pub async fn check_unused(settings: &StoreSettings, state: &Path) -> Result<()> {
+        if holds_anything(&Store::open(settings).await?).await? {
+            return Err(already_there(settings));
+        }
+        if Self::has_joined(state).await? {
+            return Err(KeyError::Setup(format!(
+                "this node has used a key store before, and a new one would have none of its keys; \
+                 put that store back at {settings}, or remove {} to give it up",
+                Memory::path(state).display()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Whether the node with this state folder belongs to a store.
+    pub async fn has_joined(state: &Path) -> Result<bool> {
+        Ok(Memory::open(state).await?.find_mark().await?.is_some())
+    }
+
+    /// Creates the wrapping key, or adopts it, and then the store and this node's memory of it.
+    pub async fn init(
+        settings: &StoreSettings,
+        hsm: &Hsm,
+        sealer: Option<&Sealer>,
+        state: &Path,
+    ) -> Result<()> {
+        Self::check_unused(settings, state).await?;
+        hsm.create_or_adopt_keys().await?;
+        let auth = Authenticator::new(Id::random(), &*Zeroizing::new(random::<32>()))?;
+        let (protector, wrapping) = Protector::adopt(hsm, sealer.cloned(), &auth).await?;
+        let header = Header {
+            store: auth.store(),
+            revision: 1,
+            wrapping,
+            previous: None,
+            recovery: protector.recovery(&auth).await?,
+            documents: BTreeMap::new(),
+        };
+        let header = auth.encode(path::HEADER, &header);
+        let tip = Tip::first(&auth, 0, &header, 0);
+
+        let memory = Memory::create(state).await?;
+        let transaction = Transaction {
+            expect: vec![(path::HEADER.into(), None), (path::RESTORING.into(), None)],
+            write: vec![(path::HEADER.into(), Some(header)), (tip.path(), Some(tip.stored))],
+        };
+        if !Store::create(settings).await?.commit(transaction).await? {
+            return Err(already_there(settings));
+        }
+        let is_first = memory.reset(None, auth.store(), tip.position, &BTreeMap::new()).await?;
+        is_first.then_some(()).ok_or(KeyError::Conflict)
+    }
+
+    /// Makes this node a member of an existing store, which it takes as it is now.
+    pub async fn join(settings: &StoreSettings, hsms: Vec<Hsm>, state: &Path) -> Result<()> {
+        // Joining again would be a way to forget a loss without having been shown it.
+        if Self::has_joined(state).await? {
+            return Err(KeyError::Setup(format!(
+                "this node has joined a key store already ({} records it); if that store went \
+                 back, run `kesbox store accept`",
+                Memory::path(state).display()
+            )));
+        }
+        let copy = Backup::of_store(settings).await?;
+        let auth = Keyring::new(hsms).unlock(&copy.unchecked_header()?).await?;
+        let contents = copy.contents(&auth)?;
+        let memory = Memory::create(state).await?;
+        let is_first = memory.reset(None, auth.store(), contents.position, &contents.edits).await?;
+        is_first.then_some(()).ok_or(KeyError::Conflict)
+    }
+
+    /// Opens the store with whichever of `hsms` hold its wrapping keys, and starts the upkeep on
+    /// the current runtime. An HSM or an etcd that is down only makes it not ready.
+    pub async fn open(
+        settings: &StoreSettings,
+        hsms: Vec<Hsm>,
+        cache: CacheSettings,
+        state: &Path,
+    ) -> Result<Self> {
+        let (store, memory) = (Store::open(settings).await?, Memory::open(state).await?);
+        let mark = match memory.mark().await {
+            // Someone who has not run `init` at all is better told about the store.
+            Err(_) if matches!(holds_anything(&store).await, Ok(false)) => {
+                return Err(StoreError::Missing(store.place().into()).into());
+            }
+            mark => mark?,
+        };
+        let inner = Arc::new(Inner {
+            store,
+            memory,
+            keyring: Keyring::new(hsms),
+            cache: Cache::new().into(),
+            runtime: Handle::current(),
+            view: None.into(),
+            follower: Follower::new(mark).into(),
+            remembered: None.into(),
+            writer: Mutex::default(),
+            header_changes: watch::Sender::new(()),
+            health: Health::new(cache).into(),
+        });
+        let upkeep = upkeep::start(&inner).await?;
+        Ok(Self { inner, _upkeep: upkeep.into() })
+    }
+
+    /// Takes up a reloaded configuration's HSMs. Warm keys stay.
+    pub fn set_hsms(&self, hsms: Vec<Hsm>) {
+        self.inner.keyring.replace(hsms);
+    }
+}
+
+pub(super) async fn holds_anything(store: &Store) -> Result<bool> {
+    match store.page("", "", 1).await {
+        Err(StoreError::Missing(_)) => Ok(false),
+        entries => Ok(!entries?.is_empty()),
+    }
+}
+
+fn already_there(settings: &StoreSettings) -> KeyError {
+    KeyError::Setup(format!(
+        "there is a key store at {settings} already; to add this node to it, run \
+         `kesbox init --join`"
+    ))
+}

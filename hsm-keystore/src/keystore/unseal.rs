@@ -1,0 +1,119 @@
+//! Opening a backup with the recovery key, when the HSM is gone.
+
+use super::error::{KeyError, Result};
+use super::format::{Authenticator, Header, Record, StoredVersion, Subject, path};
+use super::keyring::{Protector, overlapped};
+use super::survey::Contents;
+use super::{Backup, Progress, Version};
+use crate::hsm::Hsm;
+use crate::recovery::{RecoveryKey, Sealer};
+
+/// Names whose secrets are in memory at once during a rebuild.
+const BATCH: usize = 64;
+
+/// A backup whose header, records and documents have been checked with the recovered store key.
+pub struct Unsealed<'a> {
+    backup: &'a Backup,
+    key: &'a RecoveryKey,
+    auth: Authenticator,
+    header: Header,
+    contents: Contents,
+}
+
+impl Backup {
+    pub fn unseal<'a>(&'a self, key: &'a RecoveryKey) -> Result<Unsealed<'a>> {
+        let Header { store, recovery, .. } = self.unchecked_header()?;
+        let recovery =
+            recovery.ok_or_else(|| KeyError::Setup("this store has no recovery key".into()))?;
+        let store_key = (key.open(&recovery.sealed_store_key.0, &store.binding(Header::STORE_KEY)))
+            .map_err(|error| KeyError::Damaged(format!("the store's header: {error}")))?;
+        let auth = Authenticator::new(store, &store_key)?;
+        let header = auth.decode(path::HEADER, self.stored_header()?)?;
+        let contents = self.contents(&auth)?;
+        if contents.tip.is_none() {
+            let fault = "the store's header is not the one that its journal ends on";
+            return Err(KeyError::Damaged(fault.into()));
+        }
+        Ok(Unsealed { backup: self, key, auth, header, contents })
+    }
+}
+
+impl Unsealed<'_> {
+    /// Every name that has a record, deleted and damaged ones included, in byte order.
+    pub fn names(&self) -> Vec<&str> {
+        self.backup.names().into_iter().collect()
+    }
+
+    /// Opens the seal of every version of a name, oldest first. A purged name has none.
+    pub fn versions(&self, name: &str) -> Result<Vec<Version>> {
+        self.record(name)?.versions.iter().map(|stored| self.open(name, stored)).collect()
+    }
+
+    /// The documents that are missing a part or were altered.
+    pub fn document_faults(&self) -> impl Iterator<Item = &KeyError> {
+        let damaged = self.contents.damaged.iter();
+        damaged.filter(|(subject, _)| matches!(subject, Subject::Document(_))).map(|(_, why)| why)
+    }
+
+    /// The same store under the wrapping key in `hsm`, which is created or adopted. It goes on from
+    /// the backup's journal, so nodes recognise it, and notice what the backup lacked.
+    ///
+    /// A name for which [`Unsealed::versions`] fails keeps its record as it is. It is then refused,
+    /// and never reported as absent.
+    pub async fn rebuild(
+        &self,
+        hsm: &Hsm,
+        sealer: &Sealer,
+        progress: impl Fn(Progress),
+    ) -> Result<Backup> {
+        hsm.create_or_adopt_keys().await?;
+        let (protector, wrapping) = Protector::adopt(hsm, Some(sealer.clone()), &self.auth).await?;
+        let recovery = protector.recovery(&self.auth).await?;
+        let header = Header { wrapping, previous: None, recovery, ..self.header.successor() };
+        let mut entries = self.backup.entries.clone();
+
+        let (names, mut done) = (self.names(), 0);
+        for batch in names.chunks(BATCH) {
+            let jobs: Vec<_> =
+                batch.iter().map(|name| self.rebuild_one(&protector, name)).collect();
+            entries.extend(overlapped(jobs).await?.into_iter().flatten());
+            done += batch.len();
+            progress(Progress { done, total: names.len() });
+        }
+
+        let header = self.auth.encode(path::HEADER, &header);
+        let last = self.contents.tip.as_ref().expect("unsealing has checked the journal's end");
+        let tip = last.next(&self.auth, &header, 0, Vec::new());
+        entries.insert(tip.path(), tip.stored);
+        entries.insert(path::HEADER.into(), header);
+        Ok(Backup { entries, taken_at: self.backup.taken_at })
+    }
+
+    async fn rebuild_one(
+        &self,
+        protector: &Protector,
+        name: &str,
+    ) -> Result<Option<(String, Vec<u8>)>> {
+        let (Ok(mut record), Ok(versions)) = (self.record(name), self.versions(name)) else {
+            return Ok(None);
+        };
+        for (stored, version) in record.versions.iter_mut().zip(&versions) {
+            *stored = protector.protect(self.header.store, name, version).await?;
+        }
+        let [(path, stored), _] = record.encode(&self.auth, name);
+        Ok(stored.map(|stored| (path, stored)))
+    }
+
+    fn record(&self, name: &str) -> Result<Record> {
+        self.backup.record(&self.auth, name)?.ok_or(KeyError::NotFound)
+    }
+
+    fn open(&self, name: &str, StoredVersion { info, secret }: &StoredVersion) -> Result<Version> {
+        let fault = |why: &dyn std::fmt::Display| {
+            KeyError::Damaged(format!("version {} of key {name:?}: {why}", info.number))
+        };
+        let seal = secret.seal.as_ref().ok_or_else(|| fault(&"it has no recovery seal"))?;
+        let secret = self.key.open(&seal.0, &info.binding(self.header.store, name));
+        Version::from_secret(info, &secret.map_err(|error| fault(&error))?)
+    }
+}

@@ -1,0 +1,310 @@
+//! The store under one prefix of an etcd cluster.
+
+use std::error::Error as _;
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use etcd_client::{
+    Certificate, Client, Compare, CompareOp, ConnectOptions, Error, GetOptions, GetResponse,
+    Identity, KvClient, TlsOptions, Txn, TxnOp, TxnOpResponse, TxnResponse, WatchOptions,
+    WatchStream,
+};
+use futures_util::stream::{self, BoxStream, StreamExt};
+use tokio::time::{sleep, timeout};
+use tonic::Code;
+use zeroize::Zeroizing;
+
+use super::{Entry, Range, Result, StoreError, Transaction};
+
+/// How long one member may take to answer.
+const ATTEMPT: Duration = Duration::from_secs(3);
+/// How long to go on trying, once every member has been asked: enough for an election.
+const PATIENCE: Duration = Duration::from_secs(4);
+const PAUSE: Duration = Duration::from_millis(100);
+const REWATCH: Duration = Duration::from_millis(500);
+/// etcd hangs up on clients that ping more often than every five seconds.
+const PING: Duration = Duration::from_secs(10);
+/// etcd counts the whole rest of a range for every page, so pages should not be small.
+const PAGE_OF_VALUES: usize = 2_000;
+const PAGE_OF_PATHS: usize = 20_000;
+const LARGEST_REPLY: usize = 1 << 30;
+const COMPACTIONS_OUTRUN: usize = 5;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EtcdSettings {
+    /// `https://HOST:PORT`, or `http://` on loopback.
+    pub endpoints: Vec<String>,
+    pub prefix: String,
+    pub tls: Option<EtcdTls>,
+}
+
+/// PEM text.
+#[derive(Clone, PartialEq, Eq)]
+pub struct EtcdTls {
+    pub ca: Vec<u8>,
+    /// The client's certificate chain and its private key.
+    pub identity: Option<(Vec<u8>, Zeroizing<Vec<u8>>)>,
+}
+
+pub struct Etcd {
+    /// A client for each member. A balancer would go on sending calls to one that has hung.
+    members: Vec<(String, Client)>,
+    preferred: AtomicUsize,
+    prefix: String,
+}
+
+enum Fault {
+    /// The revision that a range began at has been compacted away.
+    Compacted,
+    Other(StoreError),
+}
+
+impl Etcd {
+    pub async fn new(settings: &EtcdSettings) -> Result<Self> {
+        if settings.endpoints.is_empty() {
+            return Err(StoreError::Misconfigured("keystore.etcd.endpoints is empty".into()));
+        }
+        let mut members = Vec::new();
+        for endpoint in &settings.endpoints {
+            let refuse =
+                |why| StoreError::Misconfigured(format!("etcd endpoint {endpoint}: {why}"));
+            let options = options_for(endpoint, settings.tls.as_ref()).map_err(refuse)?;
+            let client = Client::connect([endpoint], Some(options)).await;
+            members.push((endpoint.clone(), client.map_err(|error| refuse(describe(&error)))?));
+        }
+        // The slash keeps the stores "a" and "ab" apart.
+        let prefix = format!("{}/", settings.prefix.trim_end_matches('/'));
+        Ok(Self { members, preferred: 0.into(), prefix })
+    }
+
+    pub async fn read(&self, paths: Vec<String>) -> Result<Vec<Option<Vec<u8>>>> {
+        let gets: Vec<_> = paths.iter().map(|path| TxnOp::get(self.key(path), None)).collect();
+        let values = values_in(&self.transact(Txn::new().and_then(gets)).await?.0);
+        if values.len() != paths.len() {
+            return Err(StoreError::Failed("etcd left part of a read unanswered".into()));
+        }
+        Ok(values)
+    }
+
+    pub async fn range(&self, range: Range) -> Result<Vec<Entry>> {
+        for _ in 1..COMPACTIONS_OUTRUN {
+            match self.pages(&range).await {
+                Err(Fault::Compacted) => continue,
+                other => return Ok(other?),
+            }
+        }
+        Ok(self.pages(&range).await?)
+    }
+
+    pub async fn commit(&self, transaction: Transaction) -> Result<bool> {
+        let witness = transaction.write.first().cloned();
+        let compares = transaction.expect.into_iter().map(|(path, value)| match value {
+            Some(value) => Compare::value(self.key(&path), CompareOp::Equal, value),
+            None => Compare::version(self.key(&path), CompareOp::Equal, 0),
+        });
+        let writes = transaction.write.into_iter().map(|(path, value)| match value {
+            Some(value) => TxnOp::put(self.key(&path), value, None),
+            None => TxnOp::delete(self.key(&path), None),
+        });
+        let look = witness.iter().map(|(path, _)| TxnOp::get(self.key(path), None));
+        let txn = Txn::new()
+            .when(compares.collect::<Vec<_>>())
+            .and_then(writes.collect::<Vec<_>>())
+            .or_else(look.collect::<Vec<_>>());
+
+        let (reply, was_repeated) = self.transact(txn).await?;
+        // An earlier attempt may be the very write that made this one's expectations fail.
+        let is_ours = || witness.is_some_and(|(_, value)| values_in(&reply) == [value]);
+        Ok(reply.succeeded() || (was_repeated && is_ours()))
+    }
+
+    /// Watches on every member, so that one which is cut off delays nothing. A watch starts from
+    /// the present and yields on each connection, so compaction cannot make it miss a change.
+    pub fn changes(&self, prefix: &str) -> BoxStream<'static, ()> {
+        let watches = self.members.iter().map(|(_, client)| {
+            let (client, key) = (client.clone(), self.key(prefix));
+            stream::unfold(None, move |watch| {
+                let (client, key) = (client.clone(), key.clone());
+                async move { Some(((), Some(next_event(client, key, watch).await))) }
+            })
+            .boxed()
+        });
+        stream::select_all(watches).ready_chunks(1024).map(drop).boxed()
+    }
+
+    /// Reads all pages at the revision of the first.
+    async fn pages(&self, range: &Range) -> std::result::Result<Vec<Entry>, Fault> {
+        let page = if range.with_values { PAGE_OF_VALUES } else { PAGE_OF_PATHS };
+        let (mut entries, mut start, mut revision) = (Vec::new(), self.key(&range.start), 0);
+        loop {
+            let wanted = range.limit.map_or(usize::MAX, |limit| limit - entries.len());
+            if wanted == 0 {
+                return Ok(entries);
+            }
+            let mut options = (GetOptions::new().with_range(self.key(&range.end())))
+                .with_limit(wanted.min(page) as i64)
+                .with_revision(revision);
+            if !range.with_values {
+                options = options.with_keys_only();
+            }
+            let get = |mut kv: KvClient| {
+                let (start, options) = (start.clone(), options.clone());
+                async move { kv.get(start, Some(options)).await }
+            };
+            let (mut reply, _): (GetResponse, _) = self.call(get).await?;
+            if revision == 0 {
+                revision = reply.header().map_or(0, |header| header.revision());
+            }
+            for (key, value) in reply.take_kvs().into_iter().map(|kv| kv.into_key_value()) {
+                let path = key.get(self.prefix.len()..).unwrap_or_default();
+                entries.push((String::from_utf8_lossy(path).into_owned(), value));
+                start = key;
+            }
+            if !reply.more() {
+                return Ok(entries);
+            }
+            start.push(0);
+        }
+    }
+
+    async fn transact(&self, txn: Txn) -> Result<(TxnResponse, bool)> {
+        let send = |mut kv: KvClient| {
+            let txn = txn.clone();
+            async move { kv.txn(txn).await }
+        };
+        Ok(self.call(send).await?)
+    }
+
+    /// Asks one member after another until one answers. Also says whether it had to ask again.
+    async fn call<T, Reply: Future<Output = std::result::Result<T, Error>>>(
+        &self,
+        ask: impl Fn(KvClient) -> Reply,
+    ) -> std::result::Result<(T, bool), Fault> {
+        let (started, first) = (Instant::now(), self.preferred.load(Relaxed));
+        let mut reasons = vec![String::new(); self.members.len()];
+        let mut attempts = 0;
+        while attempts < self.members.len() || started.elapsed() < PATIENCE {
+            let index = (first + attempts) % self.members.len();
+            if attempts > 0 && index == first {
+                sleep(PAUSE).await;
+            }
+            let (endpoint, client) = &self.members[index];
+            let kv = client.kv_client().max_decoding_message_size(LARGEST_REPLY);
+            let reason = match timeout(ATTEMPT, ask(kv)).await {
+                Ok(Ok(reply)) => {
+                    self.preferred.store(index, Relaxed);
+                    return Ok((reply, attempts > 0));
+                }
+                Ok(Err(error)) => match final_fault(&error) {
+                    Some(fault) => return Err(fault),
+                    None => describe(&error),
+                },
+                Err(_) => format!("no answer in {ATTEMPT:?}"),
+            };
+            reasons[index] = format!("{endpoint}: {reason}");
+            attempts += 1;
+        }
+        Err(Fault::Other(StoreError::Unreachable(reasons.join("; "))))
+    }
+
+    fn key(&self, path: &str) -> Vec<u8> {
+        format!("{}{path}", self.prefix).into_bytes()
+    }
+}
+
+fn options_for(
+    endpoint: &str,
+    tls: Option<&EtcdTls>,
+) -> std::result::Result<ConnectOptions, String> {
+    let options = (ConnectOptions::new().with_connect_timeout(ATTEMPT))
+        .with_keep_alive(PING, ATTEMPT)
+        .with_require_leader(true);
+    let uri: http::Uri = endpoint.parse().map_err(|error| format!("{error}"))?;
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    match (uri.scheme_str(), tls) {
+        (Some("https"), Some(tls)) => {
+            let mut trust = TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.ca));
+            if let Some((chain, key)) = &tls.identity {
+                trust = trust.identity(Identity::from_pem(chain, key));
+            }
+            Ok(options.with_tls(trust.domain_name(host)))
+        }
+        (Some("https"), None) => Err("https:// needs keystore.etcd.tls.ca".into()),
+        (Some("http"), None) if is_loopback => Ok(options),
+        (Some("http"), None) => Err("http:// is for loopback only; use https://".into()),
+        (Some("http"), Some(_)) => Err("keystore.etcd.tls is set, so it must be https://".into()),
+        _ => Err("it must have the form https://HOST:PORT".into()),
+    }
+}
+
+/// Waits for the next message, of which the first on a new watch is its confirmation.
+async fn next_event(
+    mut client: Client,
+    key: Vec<u8>,
+    mut watch: Option<WatchStream>,
+) -> WatchStream {
+    loop {
+        if watch.is_none() {
+            let opening = client.watch(key.clone(), Some(WatchOptions::new().with_prefix()));
+            watch = timeout(ATTEMPT, opening).await.ok().and_then(std::result::Result::ok);
+        }
+        if let Some(mut open) = watch.take()
+            && matches!(open.message().await, Ok(Some(message)) if !message.canceled())
+        {
+            return open;
+        }
+        sleep(REWATCH).await;
+    }
+}
+
+fn values_in(reply: &TxnResponse) -> Vec<Option<Vec<u8>>> {
+    let value_in = |response| match response {
+        TxnOpResponse::Get(mut got) => Some(got.take_kvs().pop().map(|kv| kv.into_key_value().1)),
+        _ => None,
+    };
+    reply.op_responses().into_iter().filter_map(value_in).collect()
+}
+
+/// The fault that an error stands for, unless another member or a later moment may do better.
+fn final_fault(error: &Error) -> Option<Fault> {
+    let Error::GRpcStatus(status) = error else { return None };
+    match status.code() {
+        Code::Unavailable
+        | Code::DeadlineExceeded
+        | Code::Cancelled
+        | Code::Unknown
+        | Code::Internal => None,
+        Code::OutOfRange => Some(Fault::Compacted),
+        _ => Some(Fault::Other(StoreError::Failed(describe(error)))),
+    }
+}
+
+/// The innermost cause, which is the one that names a refused connection or a bad certificate.
+fn describe(error: &Error) -> String {
+    let (outer, cause) = match error {
+        Error::GRpcStatus(status) => (status.message().to_owned(), status.source()),
+        Error::TransportError(transport) => (transport.to_string(), transport.source()),
+        other => (other.to_string(), None),
+    };
+    std::iter::successors(cause, |&cause| cause.source()).last().map_or(outer, ToString::to_string)
+}
+
+impl From<Fault> for StoreError {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Compacted => Self::Failed(
+                "etcd compacts its history faster than it can be read; let it keep more".into(),
+            ),
+            Fault::Other(error) => error,
+        }
+    }
+}
+
+impl fmt::Debug for EtcdTls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EtcdTls").finish_non_exhaustive()
+    }
+}

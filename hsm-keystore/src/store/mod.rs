@@ -1,0 +1,190 @@
+//! A small ordered key-value interface over SQLite and etcd. It knows nothing about keys.
+//!
+//! Every read sees one moment of the store and every commit that was acknowledged before it began.
+//! Every future may be awaited on any runtime and dropped at any point.
+
+mod etcd;
+mod sqlite;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use futures_util::stream::BoxStream;
+
+pub use etcd::{EtcdSettings, EtcdTls};
+
+/// The most writes in a transaction. etcd takes 128 by default.
+pub const MOST_WRITES: usize = 120;
+/// The most bytes in a transaction. etcd takes 1.5 MiB by default.
+pub const MOST_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StoreSettings {
+    Sqlite { path: PathBuf },
+    Etcd(EtcdSettings),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    /// No answer came. A commit may have taken effect all the same.
+    #[error("the key store is not reachable: {0}")]
+    Unreachable(String),
+    #[error(
+        "there is no key store at {0}; check `keystore` in the configuration, put a backup there \
+         with `kesbox store restore`, or create a new store with `kesbox init`"
+    )]
+    Missing(String),
+    #[error("the key store failed: {0}")]
+    Failed(String),
+    #[error("{0}")]
+    Misconfigured(String),
+}
+
+type Result<T> = std::result::Result<T, StoreError>;
+
+/// A path and its value.
+pub type Entry = (String, Vec<u8>);
+
+/// Writes that take effect together, and only if every expectation holds. `None` is "absent".
+///
+/// The first write must be one that nobody else makes, or that is the same whoever makes it: when
+/// a reply is lost, finding that value in place is how a commit learns that it took effect.
+#[derive(Clone, Default)]
+pub struct Transaction {
+    pub expect: Vec<(String, Option<Vec<u8>>)>,
+    pub write: Vec<(String, Option<Vec<u8>>)>,
+}
+
+#[derive(Clone)]
+pub struct Store(Arc<Shared>);
+
+struct Shared {
+    backend: Backend,
+    place: String,
+    reads: AtomicU64,
+    writes: AtomicU64,
+}
+
+enum Backend {
+    Sqlite(sqlite::Sqlite),
+    Etcd(etcd::Etcd),
+}
+
+/// The paths that begin with `prefix` and are not below `start`.
+#[derive(Clone)]
+struct Range {
+    prefix: String,
+    start: String,
+    limit: Option<usize>,
+    with_values: bool,
+}
+
+impl Store {
+    /// Checks the settings without contacting the store. Background work runs on this runtime.
+    pub async fn open(settings: &StoreSettings) -> Result<Self> {
+        let backend = match settings {
+            StoreSettings::Sqlite { path } => Backend::Sqlite(sqlite::Sqlite::new(path)),
+            StoreSettings::Etcd(settings) => Backend::Etcd(etcd::Etcd::new(settings).await?),
+        };
+        let place = settings.to_string();
+        Ok(Self(Arc::new(Shared { backend, place, reads: 0.into(), writes: 0.into() })))
+    }
+
+    /// Like [`Store::open`], but first makes an empty store if there is none.
+    pub async fn create(settings: &StoreSettings) -> Result<Self> {
+        let store = Self::open(settings).await?;
+        if let Backend::Sqlite(sqlite) = &store.0.backend {
+            sqlite.create().await?;
+        }
+        Ok(store)
+    }
+
+    /// The values of up to [`MOST_WRITES`] paths, in their order.
+    pub async fn read(&self, paths: Vec<String>) -> Result<Vec<Option<Vec<u8>>>> {
+        self.0.reads.fetch_add(1, Relaxed);
+        match &self.0.backend {
+            Backend::Sqlite(sqlite) => sqlite.read(paths).await,
+            Backend::Etcd(etcd) => etcd.read(paths).await,
+        }
+    }
+
+    /// [`Store::read`] for a fixed number of paths.
+    pub async fn get<const N: usize>(&self, paths: [&str; N]) -> Result<[Option<Vec<u8>>; N]> {
+        let mut values = self.read(paths.map(str::to_owned).into()).await?.into_iter();
+        Ok(std::array::from_fn(|_| values.next().flatten()))
+    }
+
+    /// Every path that begins with `prefix`, in byte order.
+    pub async fn paths(&self, prefix: &str) -> Result<Vec<String>> {
+        let entries = self.range(Range { with_values: false, ..Range::all(prefix) }).await?;
+        Ok(entries.into_iter().map(|(path, _)| path).collect())
+    }
+
+    /// Every entry whose path begins with `prefix`, in byte order.
+    pub async fn scan(&self, prefix: &str) -> Result<Vec<Entry>> {
+        self.range(Range::all(prefix)).await
+    }
+
+    /// Up to `limit` entries of a [`Store::scan`], beginning at the path `start`.
+    pub async fn page(&self, prefix: &str, start: &str, limit: usize) -> Result<Vec<Entry>> {
+        let start = start.max(prefix).to_owned();
+        self.range(Range { start, limit: Some(limit), ..Range::all(prefix) }).await
+    }
+
+    /// Returns true once the writes are durable, and false if an expectation did not hold.
+    pub async fn commit(&self, transaction: Transaction) -> Result<bool> {
+        self.0.writes.fetch_add(1, Relaxed);
+        match &self.0.backend {
+            Backend::Sqlite(sqlite) => sqlite.commit(transaction).await,
+            Backend::Etcd(etcd) => etcd.commit(transaction).await,
+        }
+    }
+
+    /// Yields, without end, soon after anything under `prefix` may have changed.
+    pub fn changes(&self, prefix: &str) -> BoxStream<'static, ()> {
+        match &self.0.backend {
+            Backend::Sqlite(_) => sqlite::changes(),
+            Backend::Etcd(etcd) => etcd.changes(prefix),
+        }
+    }
+
+    /// Where the store is, for messages.
+    pub fn place(&self) -> &str {
+        &self.0.place
+    }
+
+    /// How many reads and how many commits have been asked for.
+    pub fn calls(&self) -> (u64, u64) {
+        (self.0.reads.load(Relaxed), self.0.writes.load(Relaxed))
+    }
+
+    async fn range(&self, range: Range) -> Result<Vec<Entry>> {
+        self.0.reads.fetch_add(1, Relaxed);
+        match &self.0.backend {
+            Backend::Sqlite(sqlite) => sqlite.range(range).await,
+            Backend::Etcd(etcd) => etcd.range(range).await,
+        }
+    }
+}
+
+impl Range {
+    fn all(prefix: &str) -> Self {
+        Self { prefix: prefix.into(), start: prefix.into(), limit: None, with_values: true }
+    }
+
+    /// A path above the whole range. Paths never hold the last Unicode character.
+    fn end(&self) -> String {
+        format!("{}{}", self.prefix, char::MAX)
+    }
+}
+
+impl fmt::Display for StoreSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sqlite { path } => path.display().fmt(f),
+            Self::Etcd(etcd) => write!(f, "{} in etcd {}", etcd.prefix, etcd.endpoints.join(", ")),
+        }
+    }
+}

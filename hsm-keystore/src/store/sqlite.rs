@@ -1,0 +1,203 @@
+//! The store in one SQLite file, which several processes may use at once.
+//!
+//! Each call opens the file anew, so a file that vanishes or is replaced is noticed at once, and
+//! one that comes back is used again. It keeps a rollback journal instead of a write-ahead log:
+//! at rest the one file is the whole store, it can be read on a full disk, and purged values
+//! linger nowhere.
+
+use std::fs::{File, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, TransactionBehavior, params};
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+
+use super::{Entry, Range, Result, StoreError, Transaction};
+
+/// "KesB", in the header of the file.
+const APPLICATION_ID: i32 = 0x4b65_7342;
+const FORMAT: i32 = 1;
+const READERS: u32 = 4;
+/// SQLite's own back-off grows to 100 ms, which lets a busy writer starve everyone else.
+const LOCK_POLL: Duration = Duration::from_millis(1);
+const LOCK_POLLS: i32 = 10_000;
+const CHANGE_POLL: Duration = Duration::from_millis(250);
+
+pub struct Sqlite {
+    path: Arc<Path>,
+    runtime: Handle,
+    /// A reader takes one turn and a writer all, so that this process queues fairly, off SQLite.
+    turns: Arc<Semaphore>,
+}
+
+enum Fault {
+    Sqlite(rusqlite::Error),
+    Io(std::io::Error),
+    Missing,
+    Foreign,
+    Format(i32),
+}
+
+impl Sqlite {
+    pub fn new(path: &Path) -> Self {
+        let turns = Semaphore::new(READERS as usize).into();
+        Self { path: path.into(), runtime: Handle::current(), turns }
+    }
+
+    pub async fn create(&self) -> Result<()> {
+        self.run(READERS, |path| {
+            match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
+                _ => File::open(path.parent().map_or(PathBuf::new(), Path::to_owned).join("."))?
+                    .sync_all()?,
+            }
+            in_transaction(path, TransactionBehavior::Immediate, |db| match check_format(db) {
+                Err(Fault::Missing) => Ok(db.execute_batch(&format!(
+                    "CREATE TABLE entries (path TEXT NOT NULL PRIMARY KEY, value BLOB NOT NULL);
+                     PRAGMA application_id = {APPLICATION_ID};
+                     PRAGMA user_version = {FORMAT};"
+                ))?),
+                other => other,
+            })
+        })
+        .await
+    }
+
+    pub async fn read(&self, paths: Vec<String>) -> Result<Vec<Option<Vec<u8>>>> {
+        self.reading(move |db| paths.iter().map(|path| value_of(db, path)).collect()).await
+    }
+
+    pub async fn range(&self, range: Range) -> Result<Vec<Entry>> {
+        self.reading(move |db| {
+            let mut query = db.prepare(if range.with_values {
+                "SELECT path, CAST(value AS BLOB) FROM entries WHERE path >= ? AND path < ?
+                 ORDER BY path LIMIT ?"
+            } else {
+                "SELECT path, x'' FROM entries WHERE path >= ? AND path < ? ORDER BY path LIMIT ?"
+            })?;
+            let limit = range.limit.map_or(-1, |limit| limit as i64);
+            let bounds = params![range.start, range.end(), limit];
+            query.query_map(bounds, |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
+        })
+        .await
+    }
+
+    pub async fn commit(&self, transaction: Transaction) -> Result<bool> {
+        let apply = move |db: &Connection| {
+            check_format(db)?;
+            for (path, expected) in &transaction.expect {
+                if value_of(db, path)? != *expected {
+                    return Ok(false);
+                }
+            }
+            let mut put = db.prepare("INSERT OR REPLACE INTO entries VALUES (?, ?)")?;
+            let mut remove = db.prepare("DELETE FROM entries WHERE path = ?")?;
+            for (path, value) in &transaction.write {
+                match value {
+                    Some(value) => put.execute(params![path, value])?,
+                    None => remove.execute([path])?,
+                };
+            }
+            Ok(true)
+        };
+        self.run(READERS, |path| in_transaction(path, TransactionBehavior::Immediate, apply)).await
+    }
+
+    async fn reading<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let checked = |db: &Connection| check_format(db).and_then(|()| Ok(query(db)?));
+        self.run(1, |path| in_transaction(path, TransactionBehavior::Deferred, checked)).await
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        turns: u32,
+        work: impl FnOnce(&Path) -> std::result::Result<T, Fault> + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.turns.clone().acquire_many_owned(turns).await;
+        let path = self.path.clone();
+        let task = self.runtime.spawn_blocking(move || {
+            let _turn = turn;
+            work(&path).map_err(|fault| fault.at(&path))
+        });
+        task.await.map_err(|error| StoreError::Failed(error.to_string()))?
+    }
+}
+
+/// Other processes cannot tell us what they write, so we look at short intervals.
+pub fn changes() -> BoxStream<'static, ()> {
+    stream::repeat(()).then(|()| tokio::time::sleep(CHANGE_POLL)).boxed()
+}
+
+fn in_transaction<T>(
+    path: &Path,
+    behavior: TransactionBehavior,
+    work: impl FnOnce(&Connection) -> std::result::Result<T, Fault>,
+) -> std::result::Result<T, Fault> {
+    if !path.try_exists()? {
+        return Err(Fault::Missing);
+    }
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let mut db = Connection::open_with_flags(path, flags)?;
+    db.busy_handler(Some(|polls| {
+        std::thread::sleep(LOCK_POLL);
+        polls < LOCK_POLLS
+    }))?;
+    if matches!(behavior, TransactionBehavior::Immediate) {
+        // A commit is the removal of the journal, which only EXTRA makes durable.
+        db.execute_batch("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = ON;")?;
+    }
+    let transaction = db.transaction_with_behavior(behavior)?;
+    let result = work(&transaction)?;
+    transaction.commit()?;
+    Ok(result)
+}
+
+fn check_format(db: &Connection) -> std::result::Result<(), Fault> {
+    let number = |query| db.query_row(query, [], |row| row.get::<_, i32>(0));
+    match (number("PRAGMA application_id")?, number("PRAGMA user_version")?) {
+        (APPLICATION_ID, FORMAT) => Ok(()),
+        (APPLICATION_ID, other) => Err(Fault::Format(other)),
+        (0, 0) if number("SELECT count(*) FROM sqlite_schema")? == 0 => Err(Fault::Missing),
+        _ => Err(Fault::Foreign),
+    }
+}
+
+fn value_of(db: &Connection, path: &str) -> rusqlite::Result<Option<Vec<u8>>> {
+    let mut query = db.prepare_cached("SELECT CAST(value AS BLOB) FROM entries WHERE path = ?")?;
+    query.query_row([path], |row| row.get(0)).optional()
+}
+
+impl Fault {
+    fn at(self, path: &Path) -> StoreError {
+        let path = path.display();
+        match self {
+            Self::Sqlite(error) => StoreError::Failed(format!("{path}: {error}")),
+            Self::Io(error) => StoreError::Failed(format!("{path}: {error}")),
+            Self::Missing => StoreError::Missing(path.to_string()),
+            Self::Foreign => StoreError::Failed(format!("{path} is another program's database")),
+            Self::Format(format) => StoreError::Failed(format!(
+                "{path} has format {format}, which needs a later release of kesbox"
+            )),
+        }
+    }
+}
+
+impl From<rusqlite::Error> for Fault {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Sqlite(error)
+    }
+}
+
+impl From<std::io::Error> for Fault {
+    fn from(error: std::io::Error) -> Self {
+        Self::Io(error)
+    }
+}
