@@ -15,7 +15,7 @@ pub struct Access {
     pub operations: Vec<Operation>,
     /// A glob over the operations' argument; `None` if they take none.
     pub names: Option<String>,
-    /// Globs of the names that a deny rule takes out again.
+    /// Globs of the names that a deny rule takes out again, or that were allowed already.
     pub except: Vec<String>,
 }
 
@@ -23,15 +23,24 @@ pub struct Access {
 pub fn access_gained(before: Option<&Policy>, after: Option<&Policy>) -> Vec<Access> {
     let mut grouped = BTreeMap::<_, Vec<_>>::new();
     for operation in Operation::ALL {
-        let (old, new) = (Scopes::of(before, operation), Scopes::of(after, operation));
+        let (mut old, mut new) = (Scopes::of(before, operation), Scopes::of(after, operation));
         let gains = match operation.grant() {
             Grant::Open => continue,
             Grant::Matching | Grant::SpelledOut => new.gains_over(&old),
-            // These follow the operations they are judged as, but for a deny on their own path.
+            // These follow the operations they are judged as, which are listed already. What is
+            // left is the end of a deny on their own path alone.
             Grant::As(others) => {
-                let followed = Scopes::of(after, others[0]);
-                let deny = new.deny.into_iter().chain(followed.deny).collect();
-                Scopes { allow: followed.allow, deny }.undenied_since(&old, &BTreeSet::new())
+                new.allow = Scopes::of(after, others[0]).allow;
+                for &other in others {
+                    let (old_other, new_other) =
+                        (Scopes::of(before, other), Scopes::of(after, other));
+                    old.deny.retain(|text, _| !old_other.deny.contains_key(text));
+                    new.allow.retain(|_, scope| {
+                        new_other.allow.values().any(|also| may_overlap(scope, also))
+                    });
+                    new.deny.extend(new_other.deny);
+                }
+                new.undenied_since(&old, &BTreeSet::new())
             }
         };
         for (names, except) in gains {
@@ -72,26 +81,37 @@ impl<'a> Scopes<'a> {
             .map(|(text, _)| *text)
             .collect();
         let mut gains = self.undenied_since(old, &newly_allowed);
-        gains.extend(newly_allowed.iter().filter_map(|text| self.gain(self.allow[text])));
+        let is_lifted =
+            |scope: &Segment| self.lifted_since(old).any(|lifted| may_overlap(scope, lifted));
+        let held = Vec::from_iter(old.allow.values().copied().filter(|scope| !is_lifted(scope)));
+        gains.extend(newly_allowed.iter().filter_map(|text| self.gain(self.allow[text], &held)));
         gains
     }
 
     fn undenied_since(&self, old: &Self, reported: &BTreeSet<&str>) -> BTreeSet<Gain> {
         let mut gains = BTreeSet::new();
-        for (_, lifted) in old.deny.iter().filter(|(text, _)| !self.deny.contains_key(*text)) {
+        for lifted in self.lifted_since(old) {
             for (text, allowed) in &self.allow {
                 if !reported.contains(text) && may_overlap(allowed, lifted) {
-                    gains.extend(self.gain(if covers(lifted, allowed) { allowed } else { lifted }));
+                    gains.extend(
+                        self.gain(if covers(lifted, allowed) { allowed } else { lifted }, &[]),
+                    );
                 }
             }
         }
         gains
     }
 
-    fn gain(&self, scope: &Segment) -> Option<Gain> {
-        let except = self.deny.iter().filter(|(_, denied)| may_overlap(scope, denied));
-        (!is_covered(scope, &self.deny))
-            .then(|| (scope.text().to_owned(), except.map(|(&text, _)| text.to_owned()).collect()))
+    fn lifted_since(&self, old: &Self) -> impl Iterator<Item = &Segment> {
+        let lifted = old.deny.iter().filter(|(text, _)| !self.deny.contains_key(*text));
+        lifted.map(|(_, &scope)| scope)
+    }
+
+    /// `held` is what was allowed all along.
+    fn gain(&self, scope: &Segment, held: &[&Segment]) -> Option<Gain> {
+        let except = self.deny.values().chain(held).filter(|other| may_overlap(scope, other));
+        let except = except.map(|other| other.text().to_owned());
+        (!is_covered(scope, &self.deny)).then(|| (scope.text().to_owned(), except.collect()))
     }
 }
 

@@ -106,6 +106,11 @@ impl Operation {
         }
     }
 
+    pub(crate) const fn reports_health(self) -> bool {
+        use Operation::*;
+        matches!(self, Version | Api | Ready | Status | Metrics | NodeStatus | NodeMetrics)
+    }
+
     pub(crate) const fn bit(self) -> u64 {
         1 << self as u32
     }

@@ -20,6 +20,7 @@ pub struct Rules {
     policies: Arc<Policies>,
     blocked: Arc<HashSet<Identity>>,
     origin: Origin,
+    is_confirmed: bool,
 }
 
 #[derive(Default)]
@@ -57,6 +58,8 @@ impl Rules {
     pub const BLOCKED: &'static str = "blocked";
     /// The deciding rule on a node that has no valid bundle.
     pub const NO_VALID_BUNDLE: &'static str = "no valid bundle";
+    /// The deciding rule on a node that cannot tell yet whether its rules are the latest.
+    pub const UNCONFIRMED: &'static str = "rules not confirmed by the key store";
 
     /// Checks and compiles policies. Without `root`, nobody is root.
     pub fn new(
@@ -73,14 +76,19 @@ impl Rules {
                 .and_then(|policy| policies.add(policy, root))
                 .map_err(|fault| PolicyError { policy: name, fault })?;
         }
-        let policies = Arc::new(policies);
-        Ok(Self { root, policies, blocked: Arc::default(), origin: Origin::Unsigned })
+        Ok(Self { root, policies: policies.into(), origin: Origin::Unsigned, ..Self::refuse_all() })
     }
 
     /// The rules of a node that has no valid bundle.
     pub fn refuse_all() -> Self {
-        let origin = Origin::NoValidBundle;
-        Self { root: None, policies: Arc::default(), blocked: Arc::default(), origin }
+        let (policies, blocked) = Default::default();
+        Self { root: None, policies, blocked, origin: Origin::NoValidBundle, is_confirmed: true }
+    }
+
+    /// The same rules while they may be out of date: they grant only what tells an operator how
+    /// the node is doing.
+    pub fn unconfirmed(&self) -> Self {
+        Self { is_confirmed: false, ..self.clone() }
     }
 
     /// The same rules, with exactly these identities cut off.
@@ -169,6 +177,8 @@ impl Rules {
             Err(Self::NO_VALID_BUNDLE)
         } else if self.blocked.contains(identity) {
             Err(Self::BLOCKED)
+        } else if !self.is_confirmed && !request.operation().reports_health() {
+            Err(Self::UNCONFIRMED)
         } else if self.root.as_ref() == Some(identity) {
             Ok("root")
         } else if matches!(request.operation().grant(), Grant::Open) {
@@ -231,8 +241,13 @@ impl<'a> Permit<'a> {
 }
 
 impl<'a> Refusal<'a> {
+    /// Whether the fault is the node's and not the caller's, so that another node may answer.
+    pub fn is_for_want_of_rules(&self) -> bool {
+        matches!(self.rule, Rules::NO_VALID_BUNDLE | Rules::UNCONFIRMED)
+    }
+
     /// The deciding rule, for logs: `POLICY: deny RULE`, `POLICY: no rule allows it`, `no policy`,
-    /// `blocked` or `no valid bundle`.
+    /// or one of the constants of [`Rules`].
     pub fn rule(&self) -> &'a str {
         self.rule
     }

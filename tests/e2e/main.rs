@@ -1,5 +1,6 @@
 //! End-to-end tests: the real binary against real tokens, stores and clients.
 
 mod artifacts;
+mod bundles;
 mod signing;
 mod vault_client;

@@ -42,7 +42,9 @@ pub fn build_at_commit(folder: &Path, source_commit: Option<&str>) -> Result<Bui
     let paths = policy_files(&folder.join("policies"))?;
     let mut policies = BTreeMap::new();
     for (name, path) in &paths {
-        policies.insert(name.clone(), read_yaml::<PolicySource>(path)?);
+        let policy = read_yaml::<Option<PolicySource>>(path)?;
+        let empty = || place(path, None, "the file is empty; write the policy or remove the file");
+        policies.insert(name.clone(), policy.with_context(empty)?);
     }
 
     let candidate = Candidate::build(&manifest, policies).map_err(|error| match &error {

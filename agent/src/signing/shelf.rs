@@ -5,6 +5,7 @@ use kesbox_policy::{Digest, MAX_ARCHIVE_SIZE, UnverifiedBundle, VerifiedBundle};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::artifacts::{ArtifactSettings, ArtifactStore};
+use crate::bundles::read_published;
 
 /// The published bundles. Only a verified bundle can be put among them.
 pub struct Shelf {
@@ -32,15 +33,13 @@ impl Shelf {
     /// The outer error is the store's. The inner one says why this is not the bundle asked for.
     pub(super) fn fetch(&self, digest: &Digest) -> Result<Result<UnverifiedBundle>> {
         let archive = self.runtime.block_on(self.store.bundle(digest, MAX_ARCHIVE_SIZE))?;
-        Ok(archive.context("it is not in the artifact store").and_then(|archive| {
-            let bundle = UnverifiedBundle::read(&archive)?;
-            ensure!(
-                bundle.digest() == digest,
-                "its file holds another bundle, {}",
-                bundle.digest()
-            );
-            Ok(bundle)
-        }))
+        let archive = archive.context("it is not in the artifact store");
+        Ok(archive.and_then(|archive| read_published(digest, &archive)))
+    }
+
+    /// The bundle that a fleet's pointer names, unverified.
+    pub fn published(&self, fleet: &str) -> Result<Option<UnverifiedBundle>> {
+        self.pointer(fleet)?.map(|digest| self.fetch(&digest)?).transpose()
     }
 
     pub(super) fn put(&self, verified: &VerifiedBundle) -> Result<()> {

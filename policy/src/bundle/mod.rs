@@ -29,7 +29,7 @@ const MAX_SIGNATURE_SIZE: usize = 1024;
 type Files = BTreeMap<String, Vec<u8>>;
 
 /// A well-formed bundle with no, one or two signatures, none of them checked. Cloning is cheap.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct UnverifiedBundle {
     candidate: Candidate,
     /// Each with its file as found, so that replacing one leaves the other's bytes alone.

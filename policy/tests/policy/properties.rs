@@ -182,6 +182,13 @@ fn the_comparison_is_exact_for_names_and_prefixes() {
     let redundant = rules(&["/v1/key/hmac/app-*", "/v1/key/hmac/app-1"], &["/v1/key/hmac/other"]);
     assert_eq!([gained(&wide, &redundant), gained(&redundant, &wide)].concat(), [""; 0]);
 
+    let narrow = rules(&["/v1/key/hmac/app-eu-*"], &[]);
+    assert_eq!(gained(&narrow, &wide), [r#"[KeyHmac] Some("app-*") ["app-eu-*"]"#]);
+
+    let single = |deny| rules(&["/v1/key/decrypt/k"], deny);
+    let lifted = gained(&single(&["/v1/key/bulk/*", "/v1/key/rewrap/*"]), &single(&[]));
+    assert_eq!(lifted, [r#"[KeyBulkDecrypt] Some("k") []"#]);
+
     let guarded = rules(&["/v1/key/hmac/app-*"], &["/v1/key/*/app-secret*"]);
     assert_eq!(gained(&guarded, &wide), [r#"[KeyHmac] Some("app-secret*") []"#]);
     assert_eq!(gained(&rules(&[], &[]), &guarded), [r#"[KeyHmac] Some("app-*") ["app-secret*"]"#]);

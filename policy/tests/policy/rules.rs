@@ -190,6 +190,16 @@ fn a_block_or_a_missing_bundle_refuses_everything_even_to_root() {
 }
 
 #[test]
+fn unconfirmed_rules_grant_only_a_view_of_the_nodes_health() {
+    let unconfirmed = rules(&["/v1/key/*", "/v1/status"], &[]).unconfirmed();
+    assert!(allows(&unconfirmed, "/v1/status") && !allows(&unconfirmed, "/v1/metrics"));
+    for identity in [APP, ROOT] {
+        let request = Request::parse("/v1/key/generate/k").unwrap();
+        assert!(unconfirmed.check(&identity, &request).unwrap_err().is_for_want_of_rules());
+    }
+}
+
+#[test]
 fn identities_and_labels_are_checked() {
     let identities = vec![format!("sha256:{APP}")];
     assert!(matches!(

@@ -130,7 +130,7 @@ impl Review {
             let proof = if self.active_verified { "verified" } else { "not verified" };
             format!("version {}, {digest}, signatures {proof}", manifest.version)
         });
-        facts.push(("Active", active.unwrap_or("none given, so all access shows as new".into())));
+        facts.push(("Active", active.unwrap_or("none, so all access shows as new".into())));
         facts
     }
 

@@ -10,6 +10,7 @@ use crate::audit::Reader;
 use crate::bundles::review::{Active, Cases, Evidence, Review};
 use crate::bundles::{read_bundle, read_trust};
 use crate::cli::output::{Stdout, print_json};
+use crate::cli::signer::args::StoreArgs;
 use crate::files::{self, Access};
 
 #[derive(clap::Args)]
@@ -35,9 +36,12 @@ pub struct ReviewCommand {
 
 #[derive(clap::Args)]
 pub struct ReviewArgs {
-    /// The bundle now in force, to compare with
-    #[arg(long, value_name = "BUNDLE")]
+    /// The bundle now in force, to compare with; or give --store for the published one
+    #[arg(long, value_name = "BUNDLE", conflicts_with = "store")]
     active: Option<PathBuf>,
+
+    #[command(flatten)]
+    published: StoreArgs,
 
     /// A YAML file of must_allow and must_deny cases
     #[arg(long, value_name = "FILE")]
@@ -71,7 +75,7 @@ impl ReviewArgs {
 
     fn review(&self, candidate: &Candidate, trust: Option<&Trust>) -> Result<Review> {
         let evidence = Evidence {
-            active: self.active(trust).context("the active bundle")?,
+            active: self.active(&candidate.manifest().fleet, trust).context("the active bundle")?,
             cases: self.cases.as_deref().map(Cases::read).transpose()?,
             traffic: (!self.audit.is_empty()).then(|| Reader::open(&self.audit)).transpose()?,
         };
@@ -79,9 +83,16 @@ impl ReviewArgs {
     }
 
     /// A made-up "active" bundle could hide any change, so it is verified wherever it can be.
-    fn active(&self, trust: Option<&Trust>) -> Result<Option<Active>> {
-        let Some(path) = &self.active else { return Ok(None) };
-        let bundle = read_bundle(path)?;
+    fn active(&self, fleet: &str, trust: Option<&Trust>) -> Result<Option<Active>> {
+        let bundle = match &self.active {
+            Some(path) => Some(read_bundle(path)?),
+            None if self.published.is_given() => {
+                ensure!(trust.is_some(), "an artifact store is not trusted; give --trust too");
+                self.published.open()?.published(fleet)?
+            }
+            None => None,
+        };
+        let Some(bundle) = bundle else { return Ok(None) };
         if let Some(trust) = trust {
             trust.verify(&bundle, Expected::policy(None))?;
         }

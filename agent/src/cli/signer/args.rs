@@ -40,6 +40,10 @@ pub struct StoreArgs {
 }
 
 impl StoreArgs {
+    pub fn is_given(&self) -> bool {
+        self.store.is_some()
+    }
+
     pub fn open(&self) -> Result<Shelf> {
         let location = self.store.clone().context("give the artifact store with --store")?;
         let ca = self.store_ca.clone();

@@ -1,0 +1,5 @@
+//! Policy bundles: building, reviewing, and their life on a node.
+
+mod build;
+mod review;
+mod sources;
