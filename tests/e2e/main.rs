@@ -2,5 +2,9 @@
 
 mod artifacts;
 mod bundles;
+mod config_files;
+mod dev;
+mod limits;
+mod reload;
 mod signing;
 mod vault_client;

@@ -4,6 +4,7 @@ pub mod bundle;
 mod explain;
 pub mod hsm;
 mod identity;
+mod init;
 pub mod input;
 mod key;
 mod log;
@@ -12,6 +13,7 @@ mod metric;
 pub mod output;
 mod policy;
 pub mod recover;
+mod server;
 mod signer;
 mod status;
 
@@ -41,6 +43,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Create the wrapping key and the key store, or join a store
+    Init(init::Args),
+    /// Serve keys
+    Server(server::Args),
     /// Manage master keys, and encrypt with them
     #[command(subcommand)]
     Key(key::KeyCommand),
@@ -85,6 +91,8 @@ pub fn run() -> ExitCode {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Init(command) => command.run(),
+            Self::Server(command) => command.run(),
             Self::Key(command) => command.run(),
             Self::Policy(command) => command.run(),
             Self::Bundle(command) => command.run(),

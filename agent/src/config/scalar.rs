@@ -25,6 +25,12 @@ pub fn read_yaml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
 #[derive(Clone, Debug, Default)]
 pub struct Scalar<T>(pub T);
 
+impl<T> Scalar<T> {
+    pub fn into_inner(self) -> T {
+        self.0
+    }
+}
+
 impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Scalar<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut text = String::deserialize(deserializer)?;
@@ -36,6 +42,15 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Scalar<T> {
         }
         text.parse().map(Self).map_err(D::Error::custom)
     }
+}
+
+/// For settings that KES's sample configuration leaves as `""`.
+pub fn empty_as_none<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    deserializer: D,
+) -> Result<Option<Scalar<T>>, D::Error> {
+    let text = Option::<Scalar<String>>::deserialize(deserializer)?.map(Scalar::into_inner);
+    let value = text.filter(|text| !text.is_empty()).map(|text| text.parse().map(Scalar));
+    value.transpose().map_err(D::Error::custom)
 }
 
 /// `on`, `off` and their synonyms, in any case.
@@ -69,6 +84,11 @@ impl FromStr for Period {
             Err(_) => Err(format!("{text:?} is not a duration such as 30s, 5m or 1.5h")),
         }
     }
+}
+
+/// The duration of a setting that may be absent.
+pub fn duration(setting: Option<Scalar<Period>>) -> Option<Duration> {
+    setting.map(|Scalar(Period(duration))| duration)
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ pub struct Names {
     pub continue_at: Option<String>,
 }
 
-/// `/v1/key/versions/`: the live versions and the deleted ones that can be restored.
+/// `/v1/key/versions/`: the live and the deleted versions. Purge replies with those it destroyed.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct KeyVersions {
     pub name: String,
@@ -51,9 +51,10 @@ pub enum VersionState {
     Deleted,
 }
 
-/// The body of `/v1/key/purge/`.
+/// The body of `/v1/key/purge/`, and of `/v1/key/restore/`, where no versions means all.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct PurgeRequest {
+pub struct VersionChoice {
+    #[serde(default)]
     pub versions: Vec<String>,
 }

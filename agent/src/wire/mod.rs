@@ -4,10 +4,12 @@
 //! and writes those field by field, since they are its hot path.
 
 mod keys;
+mod node;
 mod policies;
 mod service;
 
 pub use keys::*;
+pub use node::*;
 pub use policies::*;
 pub use service::*;
 

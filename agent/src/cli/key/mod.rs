@@ -12,7 +12,7 @@ use super::input;
 use super::ls::Listing;
 use super::output::{self, Format, Inert};
 use crate::client::{ConnectionArgs, Method, route};
-use crate::wire::{KeyInfo, KeyVersions, PurgeRequest, VersionState};
+use crate::wire::{KeyInfo, KeyVersions, VersionChoice, VersionState};
 
 #[derive(clap::Subcommand)]
 pub enum KeyCommand {
@@ -130,7 +130,7 @@ impl OneKey {
         operation: Operation,
         versions: Vec<String>,
     ) -> Result<T> {
-        self.connection.connect()?.post(&route(operation, &self.name), &PurgeRequest { versions })
+        self.connection.connect()?.post(&route(operation, &self.name), &VersionChoice { versions })
     }
 
     fn print_versions(&self, key: KeyVersions) -> Result<()> {

@@ -1,0 +1,71 @@
+//! `hsm`: the wrapping key, and the worker that reaches it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use kesbox_keystore::hsm::{HsmSettings, KeyUri, Mechanism, Worker};
+use serde::Deserialize;
+
+use super::scalar::{Period, Scalar, duration};
+
+#[derive(Deserialize, Clone)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Section {
+    key: Scalar<KeyUri>,
+    module: Option<Scalar<PathBuf>>,
+    pin_file: Option<Scalar<PathBuf>>,
+    env: Option<BTreeMap<String, Scalar<String>>>,
+    socket: Option<Scalar<PathBuf>>,
+    mechanism: Option<Scalar<Mechanism>>,
+    timeout: Option<Scalar<Period>>,
+    sessions: Option<Scalar<usize>>,
+    next: Option<Box<Section>>,
+}
+
+impl Section {
+    pub(super) fn settings(mut self, base: &Path) -> Result<Vec<HsmSettings>> {
+        let next = self.next.take().map(|next| next.inheriting(self.clone()));
+        let mut all = vec![self.one(base).context("hsm")?];
+        all.extend(next.map(|next| next.one(base).context("hsm.next")).transpose()?);
+        Ok(all)
+    }
+
+    /// A new key is often in the same token, so what `next` leaves out stays as it is.
+    fn inheriting(self, current: Self) -> Self {
+        let is_child = self.socket.is_none();
+        Self {
+            socket: self.socket.or(current.socket.filter(|_| self.module.is_none())),
+            module: self.module.or(current.module.filter(|_| is_child)),
+            pin_file: self.pin_file.or(current.pin_file.filter(|_| is_child)),
+            env: self.env.or(current.env.filter(|_| is_child)),
+            mechanism: self.mechanism.or(current.mechanism),
+            timeout: self.timeout.or(current.timeout),
+            sessions: self.sessions.or(current.sessions),
+            ..self
+        }
+    }
+
+    fn one(self, base: &Path) -> Result<HsmSettings> {
+        ensure!(self.next.is_none(), "a store moves to one key at a time; remove the inner `next`");
+        let worker = match (self.socket, self.module, self.pin_file, self.env) {
+            (Some(Scalar(socket)), None, None, None) => Worker::Socket(base.join(socket)),
+            (None, Some(Scalar(module)), Some(Scalar(pin_file)), env) => Worker::Child {
+                // A bare name is looked up in the system's module folders.
+                module: if module.components().count() > 1 { base.join(module) } else { module },
+                pin_file: base.join(pin_file),
+                env: env.into_iter().flatten().map(|(name, Scalar(value))| (name, value)).collect(),
+            },
+            _ => bail!("set either `module` and `pin_file`, or only the `socket` of a worker"),
+        };
+        let defaults = HsmSettings::new(self.key.0, worker);
+        let settings = HsmSettings {
+            mechanism: self.mechanism.map_or(defaults.mechanism, Scalar::into_inner),
+            timeout: duration(self.timeout).unwrap_or(defaults.timeout),
+            sessions: self.sessions.map_or(defaults.sessions, Scalar::into_inner),
+            ..defaults
+        };
+        ensure!(!settings.timeout.is_zero(), "`timeout` must be more than zero");
+        Ok(settings)
+    }
+}

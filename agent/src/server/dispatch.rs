@@ -1,0 +1,168 @@
+//! One request: route, method, identity, policy, name, handler, and always the audit record.
+
+use std::time::{Instant, SystemTime};
+
+use axum::response::{IntoResponse, Redirect, Response};
+use http::StatusCode;
+use http::header::ACCEPT;
+use http::request::Parts;
+use kesbox_policy::{Operation, Request, Rules, is_valid_name};
+use percent_encoding::percent_decode_str;
+
+use super::error::{ApiError, Result, excerpt};
+use super::handlers::{self, Call};
+use super::path;
+use super::transport::{Connection, RequestBody};
+use crate::audit::RequestRecord;
+use crate::routes::route;
+
+/// Recorded when the client leaves before the reply is ready.
+const ABANDONED: u16 = 499;
+
+pub(super) async fn respond(connection: &Connection, head: &Parts, body: RequestBody) -> Response {
+    // One snapshot decides the whole request.
+    let rules = connection.core.node.rules.load();
+    let path = percent_decode_str(head.uri.path()).decode_utf8_lossy();
+    let mut exchange = Exchange::begin(connection, head, &path, &rules);
+    let response = exchange.answer(body).await.unwrap_or_else(|error| exchange.fail(error));
+    exchange.status = response.status().as_u16();
+    response
+}
+
+/// Audits and counts its request when dropped, so that no way out can skip that.
+struct Exchange<'a> {
+    connection: &'a Connection,
+    head: &'a Parts,
+    path: &'a str,
+    rules: &'a Rules,
+    started: Instant,
+    operation: Option<Operation>,
+    rule: &'a str,
+    status: u16,
+}
+
+impl<'a> Exchange<'a> {
+    fn begin(connection: &'a Connection, head: &'a Parts, path: &'a str, rules: &'a Rules) -> Self {
+        connection.was_used.set(true);
+        connection.core.metrics.begin_request();
+        let started = Instant::now();
+        Self {
+            connection,
+            head,
+            path,
+            rules,
+            started,
+            operation: None,
+            rule: "",
+            status: ABANDONED,
+        }
+    }
+
+    /// The checks run in KES's order, and the first to fail answers.
+    async fn answer(&mut self, body: RequestBody) -> Result {
+        let request = match self.find_route() {
+            Ok(request) => request,
+            Err(response) => return Ok(*response),
+        };
+        let (connection, operation) = (self.connection, request.operation());
+        let node = &connection.core.node;
+        let access = node.settings.load().api.of(operation);
+
+        // The two routes that say why a node refuses are the only ones to outlive its audit log.
+        let explains = matches!(operation, Operation::NodeStatus | Operation::NodeMetrics);
+        if !node.audit.is_writable() && !explains {
+            return Err(ApiError::UNAUDITED);
+        }
+        let deadline = (self.started + access.timeout).into();
+        if access.is_open {
+            self.rule = Rules::OPEN_ROUTE;
+            return handlers::within(deadline, Box::pin(handlers::probe(node, operation))).await;
+        }
+
+        let identity = connection.identity.as_ref().ok_or(ApiError::NO_CERTIFICATE)?;
+        let permit = self.rules.check(identity, &request).map_err(|refusal| {
+            self.rule = refusal.rule();
+            self.log_refusal();
+            ApiError::PROHIBITED
+        })?;
+        self.rule = permit.rule();
+        let call = Call { connection, head: self.head, rules: self.rules, permit, body, deadline };
+        handlers::handle(call).await
+    }
+
+    fn find_route(&mut self) -> Result<Request<'a>, Box<Response>> {
+        let request = Request::parse(self.path);
+        // A valid name has no dot or slash, which spares the busy routes the search for them.
+        if !request.is_some_and(|request| is_valid_name(request.argument()))
+            && let Some(corrected) = path::corrected(self.head.uri.path())
+        {
+            return Err(Redirect::temporary(&corrected).into_response().into());
+        }
+        let Some(request) = request else {
+            return Err((StatusCode::NOT_FOUND, "404 page not found\n").into_response().into());
+        };
+        self.operation = Some(request.operation());
+        let route = route(request.operation());
+        if !route.accepts(&self.head.method) {
+            let (received, expected) = (excerpt(self.head.method.as_str()), route.method.as_str());
+            let message = format!("received method '{received}' expected '{expected}'");
+            let error = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message);
+            return Err(([(ACCEPT, expected)], error).into_response().into());
+        }
+        Ok(request)
+    }
+
+    #[cold]
+    fn fail(&self, error: ApiError) -> Response {
+        if error.has_cause() {
+            self.log(|method, path, ip, identity| {
+                tracing::error!(
+                    { req.method = method, req.path = path, req.ip = ip, req.identity = identity },
+                    "{error}"
+                );
+            });
+        }
+        error.into_response()
+    }
+
+    #[cold]
+    fn log_refusal(&self) {
+        self.log(|method, path, ip, identity| {
+            tracing::warn!(
+                req.method = method,
+                req.path = path,
+                req.ip = ip,
+                req.identity = identity,
+                rule = self.rule,
+                "prohibited by policy"
+            );
+        });
+    }
+
+    fn log(&self, line: impl FnOnce(&str, &str, &str, &str)) {
+        if self.connection.core.node.log_limit.allows() {
+            let identity = self.connection.identity.map(|id| id.to_string()).unwrap_or_default();
+            let address = self.connection.address.to_string();
+            line(self.head.method.as_str(), &excerpt(self.path), &address, &identity);
+        }
+    }
+}
+
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        let Connection { core, client, identity, .. } = self.connection;
+        let duration = self.started.elapsed();
+        core.metrics.end_request(self.operation, self.status, duration);
+        core.recorder.record(&RequestRecord {
+            time: SystemTime::now() - duration,
+            client,
+            known: identity.is_some_and(|identity| self.rules.knows(&identity)),
+            method: self.head.method.as_str(),
+            path: self.path,
+            status: self.status,
+            duration,
+            rule: self.rule,
+            bundle: self.rules.bundle(),
+        });
+    }
+}

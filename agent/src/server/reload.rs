@@ -1,0 +1,117 @@
+//! Rereading the configuration and its TLS files, on SIGHUP and when they change.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use sd_notify::NotifyState;
+use tokio::signal::unix::Signal;
+
+use super::node::{Node, Settings};
+use super::upkeep;
+use crate::config::{Config, Overrides};
+use crate::console;
+
+const POLL: Duration = Duration::from_secs(1);
+
+pub(super) struct Reloader {
+    path: PathBuf,
+    flags: Overrides,
+    /// The files of the latest attempt, as they were before it read them.
+    watched: Vec<(PathBuf, Stamp)>,
+}
+
+/// Enough to notice a write, a rename or a swapped symbolic link; for a folder, to any file in it.
+type Stamp = Vec<[i64; 4]>;
+
+impl Reloader {
+    pub(super) fn first_load(path: &Path, flags: Overrides) -> Result<(Self, Config)> {
+        let mut reloader = Self { path: path.to_owned(), flags, watched: Vec::new() };
+        let config = reloader.read()?;
+        Ok((reloader, config))
+    }
+
+    /// Never returns.
+    pub(super) async fn run(mut self, node: &Arc<Node>, started_with: Config, mut hangup: Signal) {
+        loop {
+            let is_asked = tokio::select! {
+                _ = hangup.recv() => true,
+                () = self.changed() => false,
+            };
+            if is_asked && let Ok(now) = NotifyState::monotonic_usec_now() {
+                let _ = sd_notify::notify(&[NotifyState::Reloading, now]);
+            }
+            let fault = self.reload(node, &started_with).await.err().map(|e| format!("{e:#}"));
+            *node.reload_fault.lock() = fault.clone();
+            match fault {
+                None => tracing::info!("configuration reloaded"),
+                Some(fault) => tracing::error!("reload failed, keeping the old settings: {fault}"),
+            }
+            if is_asked {
+                let _ = sd_notify::notify(&[NotifyState::Ready]);
+            }
+        }
+    }
+
+    /// Waits for a change and then for a pause, since half a file may parse without its `deny`.
+    async fn changed(&self) {
+        let loaded: Vec<_> = self.watched.iter().map(|(_, stamp)| stamp.clone()).collect();
+        let mut previous = loaded.clone();
+        loop {
+            tokio::time::sleep(POLL).await;
+            let now: Vec<_> = self.watched.iter().map(|(path, _)| stamp(path)).collect();
+            if now != loaded && now == previous {
+                return;
+            }
+            previous = now;
+        }
+    }
+
+    fn read(&mut self) -> Result<Config> {
+        self.watched = vec![(self.path.clone(), stamp(&self.path))];
+        let config = Config::load(&self.path)?.overridden(&self.flags);
+        let tls = config.tls()?;
+        for path in [tls.key, tls.cert].into_iter().chain(tls.client_ca) {
+            self.watched.push((path.clone(), stamp(&path)));
+        }
+        Ok(config)
+    }
+
+    /// Everything that can fail comes before anything is replaced.
+    async fn reload(&mut self, node: &Arc<Node>, started_with: &Config) -> Result<()> {
+        let config = self.read()?;
+        let settings = Settings::load(&config)?;
+        let rules = config.inline_rules()?;
+        node.hsms.replace(&config)?;
+
+        node.keystore.set_hsms(node.hsms.handles());
+        node.keystore.set_cache(config.cache);
+        if config.bundles.is_none() && started_with.bundles.is_none() {
+            node.rules.store(rules.into());
+        }
+        node.settings.store(settings.into());
+        console::set_levels(config.log.error, config.log.audit);
+        for (setting, is_same) in [
+            ("address", config.address == started_with.address),
+            ("state", config.state == started_with.state),
+            ("keystore", config.store == started_with.store),
+            ("audit", config.audit == started_with.audit),
+        ] {
+            if !is_same {
+                tracing::warn!("the new `{setting}` takes effect at the next start");
+            }
+        }
+        upkeep::apply(node, &config).await;
+        Ok(())
+    }
+}
+
+fn stamp(path: &Path) -> Stamp {
+    let entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = entries.chain([path.to_owned()]).filter_map(|path| path.metadata().ok());
+    files
+        .map(|file| [file.ino() as i64, file.size() as i64, file.ctime(), file.ctime_nsec()])
+        .collect()
+}

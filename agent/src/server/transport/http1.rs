@@ -1,0 +1,45 @@
+//! HTTP/1.1, on hyper.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::rc::Rc;
+
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+use tokio_rustls::server::TlsStream;
+
+use super::connection::close_after_reply;
+use super::{Connection, HEADER_LIMIT, RequestBody};
+use crate::server::dispatch;
+
+pub(super) async fn serve(
+    connection: Rc<Connection>,
+    mut stream: TlsStream<TcpStream>,
+    closing: oneshot::Receiver<()>,
+) {
+    let connection = &*connection;
+    let service = service_fn(|request: http::Request<_>| async move {
+        let (head, body) = request.into_parts();
+        Ok::<_, Infallible>(dispatch::respond(connection, &head, RequestBody::Http1(body)).await)
+    });
+    let mut builder = Builder::new();
+    builder.auto_date_header(false).header_read_timeout(None).max_header_size(HEADER_LIMIT);
+    {
+        let mut http = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
+        tokio::select! {
+            biased;
+            _ = &mut http => {}
+            _ = closing => {
+                http.as_mut().graceful_shutdown();
+                let _ = http.await;
+            }
+        }
+    }
+    // A client that is idle has nothing on its way, and would hold up a shutdown.
+    if connection.was_used.get() && !connection.core.node.stopping.is_cancelled() {
+        close_after_reply(stream.get_mut().0).await;
+    }
+}

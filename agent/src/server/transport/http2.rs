@@ -1,0 +1,110 @@
+//! HTTP/2, on h2 directly: all of a connection's streams run in its one task, so that the
+//! requests of one read are answered in one write.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::Poll;
+
+use axum::body::{Body, HttpBody};
+use bytes::Bytes;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use h2::server::{Builder, SendResponse};
+use h2::{Reason, RecvStream, SendStream};
+use http::header::CONTENT_LENGTH;
+use http::{HeaderValue, Method, Request, Response};
+use http_body_util::BodyExt;
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+use tokio_rustls::server::TlsStream;
+
+use super::{Connection, HEADER_LIMIT, RequestBody};
+use crate::server::dispatch;
+
+const STREAMS: u32 = 1024;
+const WINDOW: u32 = 2 << 20;
+/// A client that no policy names cannot make us hold more than the protocol's defaults.
+const STRANGERS_STREAMS: u32 = 100;
+const STRANGERS_WINDOW: u32 = 65_535;
+
+pub(super) async fn serve(
+    connection: Rc<Connection>,
+    stream: TlsStream<TcpStream>,
+    closing: oneshot::Receiver<()>,
+) {
+    let (streams, window) =
+        if connection.is_known { (STREAMS, WINDOW) } else { (STRANGERS_STREAMS, STRANGERS_WINDOW) };
+    let handshake = Builder::new()
+        .max_concurrent_streams(streams)
+        // A refusal resets its stream while the body may still be on its way.
+        .max_concurrent_reset_streams(streams as usize)
+        // A client that gives up on all its requests at once is not yet an attacker.
+        .max_pending_accept_reset_streams(streams as usize)
+        .initial_window_size(window)
+        .initial_connection_window_size(window)
+        .max_header_list_size(HEADER_LIMIT as u32)
+        .handshake(stream);
+    let Ok(mut http) = Box::pin(handshake).await else { return };
+
+    let mut closing = closing.fuse();
+    let mut exchanges = FuturesUnordered::new();
+    poll_fn(|context| {
+        if closing.poll_unpin(context).is_ready() {
+            http.graceful_shutdown();
+        }
+        // Every accept flushes, so nothing is answered until all that has arrived is accepted.
+        while let Poll::Ready(accepted) = http.poll_accept(context) {
+            let Some(Ok((request, mut reply))) = accepted else { return Poll::Ready(()) };
+            // A stream that the client has reset no longer counts for h2, but its work goes on.
+            if exchanges.len() < 2 * streams as usize {
+                exchanges.push(exchange(&connection, request, reply));
+            } else {
+                reply.send_reset(Reason::REFUSED_STREAM);
+            }
+        }
+        // Sending wakes this task again, after the core's other connections have had a turn.
+        while let Poll::Ready(Some(_)) = exchanges.poll_next_unpin(context) {}
+        Poll::Pending
+    })
+    .await;
+}
+
+async fn exchange(
+    connection: &Connection,
+    request: Request<RecvStream>,
+    mut reply: SendResponse<Bytes>,
+) -> Option<()> {
+    let (head, body) = request.into_parts();
+    let response = dispatch::respond(connection, &head, RequestBody::Http2(body)).await;
+    let (mut response, mut body) = response.into_parts();
+    let is_empty = body.is_end_stream();
+    if is_empty {
+        response.headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
+    }
+    let is_done = is_empty || head.method == Method::HEAD;
+    let mut stream = reply.send_response(Response::from_parts(response, ()), is_done).ok()?;
+    if is_done {
+        Some(())
+    } else if body.size_hint().exact().is_some() {
+        stream.send_data(body.frame().await?.ok()?.into_data().ok()?, true).ok()
+    } else {
+        Box::pin(send_as_it_comes(body, stream)).await
+    }
+}
+
+/// Takes from the body no faster than the client reads, so a slow reader costs no memory here.
+async fn send_as_it_comes(mut body: Body, mut stream: SendStream<Bytes>) -> Option<()> {
+    loop {
+        let frame = tokio::select! {
+            frame = body.frame() => frame,
+            _ = poll_fn(|context| stream.poll_reset(context)) => return None,
+        };
+        let Some(frame) = frame else { return stream.send_data(Bytes::new(), true).ok() };
+        let data = frame.ok()?.into_data().ok()?;
+        stream.reserve_capacity(data.len());
+        while stream.capacity() == 0 {
+            poll_fn(|context| stream.poll_capacity(context)).await?.ok()?;
+        }
+        stream.send_data(data, false).ok()?;
+    }
+}
