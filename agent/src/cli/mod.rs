@@ -1,5 +1,6 @@
 //! The command line.
 
+mod audit;
 pub mod bundle;
 mod explain;
 pub mod hsm;
@@ -69,6 +70,9 @@ enum Command {
     Metric(metric::Metric),
     /// Follow a server's audit or error log
     Log(log::Log),
+    /// Verify, read and export the audit log
+    #[command(subcommand)]
+    Audit(audit::AuditCommand),
     /// Work with the HSM
     Hsm(hsm::Args),
     /// Print shell completions
@@ -102,6 +106,7 @@ impl Command {
             Self::Status(command) => command.run(),
             Self::Metric(command) => command.run(),
             Self::Log(command) => command.run(),
+            Self::Audit(command) => command.run(),
             Self::Hsm(command) => command.run(),
             Self::Completions { shell } => print_completions(shell),
         }

@@ -11,6 +11,7 @@ mod openapi;
 mod path;
 mod reload;
 mod reply;
+mod settle;
 mod transport;
 mod upkeep;
 
@@ -49,6 +50,7 @@ async fn serve(path: &Path, flags: Overrides, on_listening: impl FnOnce(SocketAd
     let (reloader, config) = Reloader::first_load(path, flags)?;
     console::set_levels(config.log.error, config.log.audit);
     let node = Arc::new(Node::open(&config).await?);
+    settle::start(node.clone());
     let listener =
         listen(config.address).with_context(|| format!("cannot listen on {}", config.address))?;
     let address = listener.local_addr()?;
