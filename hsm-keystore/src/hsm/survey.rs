@@ -25,9 +25,9 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// The best mechanism that works. kesbox also needs P-256, for audit checkpoints.
-    pub fn recommended(&self) -> Option<Mechanism> {
+    /// The first mechanism that worked.
+    pub fn best_mechanism(&self) -> Option<Mechanism> {
         let best = self.mechanisms.iter().find(|(_, outcome)| outcome.is_ok());
-        best.map(|(mechanism, _)| *mechanism).filter(|_| self.p256.is_ok())
+        best.map(|(mechanism, _)| *mechanism)
     }
 }

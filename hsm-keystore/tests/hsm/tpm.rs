@@ -70,7 +70,7 @@ async fn a_tpm_serves_with_the_mechanism_that_the_survey_finds_and_is_never_lock
     let mut rig = Rig::new();
     let _tpm = Tpm::attach(&mut rig);
     let survey = rig.start().survey().await.unwrap();
-    assert_eq!(survey.recommended(), "rsa-oaep-sha256".parse().ok(), "{survey:#?}");
+    assert_eq!(survey.best_mechanism(), "rsa-oaep-sha256".parse().ok(), "{survey:#?}");
     assert!(survey.p256.is_ok() && survey.ed25519.is_err(), "{survey:#?}");
     assert!(survey.leftovers.is_empty(), "{survey:#?}");
 

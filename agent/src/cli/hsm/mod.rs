@@ -1,5 +1,6 @@
 //! `kesbox hsm`
 
+mod check;
 mod worker;
 
 use std::path::Path;
@@ -14,6 +15,8 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// Try each operation on the token, and print what works and the settings to use
+    Check(check::Args),
     /// Serve one PKCS#11 token on the socket on standard input (started by kesbox or systemd)
     Worker(worker::Args),
 }
@@ -21,6 +24,7 @@ enum Command {
 impl Args {
     pub fn run(self) -> anyhow::Result<()> {
         match self.command {
+            Command::Check(args) => args.run(),
             Command::Worker(args) => args.run(),
         }
     }

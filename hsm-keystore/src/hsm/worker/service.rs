@@ -5,15 +5,12 @@ use std::sync::{Arc, OnceLock};
 use cryptoki::session::Session;
 use parking_lot::Mutex;
 
-use super::{WorkerPaths, login_record, survey};
+use super::{CHECKPOINT_LABEL, WorkerPaths, login_record, survey};
 use crate::hsm::device::{KeyName, SigningKey, Token, WrappingKey};
 use crate::hsm::error::Fault;
 use crate::hsm::protocol::{self, Reply, Request};
 use crate::hsm::signing_token::Algorithm;
 use crate::hsm::{KeyUri, Mechanism, Pin};
-
-/// One for the token, so that auditors keep their public key when the wrapping key changes.
-const CHECKPOINT_LABEL: &str = "kesbox-audit";
 
 pub struct Service {
     paths: WorkerPaths,

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use cryptoki::session::Session;
 
+use super::CHECKPOINT_LABEL;
 use crate::hsm::device::{KeyName, SigningKey, Token, WrappingKey};
 use crate::hsm::error::Fault;
 use crate::hsm::iv_history::IvHistory;
@@ -29,7 +30,12 @@ pub fn run(token: &Token, configured: &KeyName, mechanism: Mechanism) -> Result<
         });
         (mechanism, outcome)
     });
-    let p256 = attempt(token, |session| try_signing(session, &p256, Algorithm::P256));
+    let p256 = attempt(token, |session| {
+        // Some devices create keys only with the vendor's tool.
+        let checkpoint_key = KeyName::labelled(CHECKPOINT_LABEL);
+        let name = if checkpoint_key.is_taken(session)? { &checkpoint_key } else { &p256 };
+        try_signing(session, name, Algorithm::P256)
+    });
     let ed25519 = attempt(token, |session| try_signing(session, &ed25519, Algorithm::Ed25519));
     let leftovers = (labels.into_iter())
         .filter(|label| token.with_session(|session| WrappingKey::destroy(session, label)).is_err())
