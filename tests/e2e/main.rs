@@ -4,6 +4,8 @@ mod artifacts;
 mod bundles;
 mod config_files;
 mod dev;
+mod hsm;
+mod hsm_outages;
 mod limits;
 mod reload;
 mod signing;
