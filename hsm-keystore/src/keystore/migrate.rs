@@ -6,7 +6,7 @@ use super::access::{Attempts, Found, MOST_RECORDS, Write};
 use super::error::{KeyError, Result};
 use super::follow::View;
 use super::format::Record;
-use super::keyring::overlapped;
+use super::keyring::{Protector, overlapped};
 use super::{Keystore, Version};
 use crate::kes_file::KesKey;
 
@@ -16,14 +16,14 @@ pub enum Moved {
     Added,
     /// A live version of the name has this material.
     Present,
-    /// The material has been deleted here, or the whole name purged. It is left that way.
+    /// The material has been deleted or purged here. It is left that way.
     PresentButDeleted,
-    /// The name is in use for other material.
+    /// The name is live with other material.
     Different,
 }
 
 impl Keystore {
-    /// Adds each key whose name has never been used, and compares the others with the store.
+    /// Adds each key that the store has never had, unless its name is live with other material.
     /// The outer error is one that would stop every key.
     pub async fn migrate_keys(&self, keys: Vec<(String, KesKey)>) -> Result<Vec<Result<Moved>>> {
         let keys: Vec<_> = keys.into_iter().map(|(name, key)| (name, key.into())).collect();
@@ -54,17 +54,12 @@ impl Keystore {
         view.tip()?;
         let protector = self.inner.keyring.protector(&view.header).await?;
         let (view, protector) = (&*view, &protector);
-        let jobs = found.iter().zip(keys).map(|(found, (name, version))| async move {
-            match &found.record {
-                Ok(None) => {
-                    let stored = protector.protect(view.header.store, name, version).await?;
-                    Ok((Ok(Moved::Added), Some(Record::with_version(None, stored)?)))
-                }
-                Ok(Some(record)) => match self.compare(view, name, record, version).await {
-                    Err(error) if !matches!(error, KeyError::Damaged(_)) => Err(error),
-                    outcome => Ok((outcome, None)),
-                },
-                Err(error) => Ok((Err(error.clone()), None)),
+        let jobs = found.iter().zip(keys).map(|(found, (_, version))| async move {
+            match self.prepare_key(view, protector, found, version).await {
+                Err(
+                    own @ (KeyError::Damaged(_) | KeyError::WentBack(_) | KeyError::TooManyVersions),
+                ) => Ok((Err(own), None)),
+                other => other.map(|(moved, record)| (Ok(moved), record)),
             }
         });
         let jobs: Vec<_> = jobs.collect();
@@ -93,6 +88,27 @@ impl Keystore {
         Ok(Some(outcomes))
     }
 
+    /// What becomes of one key, and the record to write for it, if any.
+    async fn prepare_key(
+        &self,
+        view: &View,
+        protector: &Protector,
+        found: &Found,
+        version: &Version,
+    ) -> Result<(Moved, Option<Record>)> {
+        let old = found.record.clone()?;
+        if let Some(old) = &old {
+            let moved = self.compare(view, &found.name, old, version).await?;
+            if moved != Moved::Different || old.current().is_some() {
+                return Ok((moved, None));
+            }
+        }
+        let stored = protector.protect(view.header.store, &found.name, version).await?;
+        let mut record = Record::with_version(old.as_ref(), stored)?;
+        record.migrated.push(view.auth.fingerprint(&version.secret()));
+        Ok((Moved::Added, Some(record)))
+    }
+
     /// A record that reads back differently may just have been rotated or rewrapped already.
     async fn check_changed(&self, view: &View, found: &Found, wanted: &Version) -> Result<Moved> {
         let lost = || KeyError::Damaged(format!("key {:?} did not read back", found.name));
@@ -110,8 +126,8 @@ impl Keystore {
         record: &Record,
         wanted: &Version,
     ) -> Result<Moved> {
-        let mut outcome =
-            if record.versions.is_empty() { Moved::PresentButDeleted } else { Moved::Different };
+        let was_migrated = record.migrated.contains(&view.auth.fingerprint(&wanted.secret()));
+        let mut outcome = if was_migrated { Moved::PresentButDeleted } else { Moved::Different };
         for stored in &record.versions {
             let have = self.inner.keyring.reveal(&view.header, name, stored).await?;
             if have.master == wanted.master && have.hmac == wanted.hmac {

@@ -13,7 +13,7 @@ use super::error::{KeyError, Result};
 use super::follow::Follower;
 use super::format::{Authenticator, Header, Id, Tip, path};
 use super::keyring::{Keyring, Protector};
-use super::memory::Memory;
+use super::memory::{Mark, Memory};
 use super::upkeep::{self, Health};
 use super::{Backup, Inner, Keystore};
 use crate::crypto::random;
@@ -40,6 +40,11 @@ impl Keystore {
     /// Whether the node with this state folder belongs to a store.
     pub async fn has_joined(state: &Path) -> Result<bool> {
         Ok(Memory::open(state).await?.find_mark().await?.is_some())
+    }
+
+    /// Refuses, as [`Keystore::open`] would, a node that belongs to no store.
+    pub async fn check_joined(settings: &StoreSettings, state: &Path) -> Result<()> {
+        mark_for(&Store::open(settings).await?, &Memory::open(state).await?).await.map(drop)
     }
 
     /// Creates the wrapping key, or adopts it, and then the store and this node's memory of it.
@@ -103,13 +108,7 @@ impl Keystore {
         state: &Path,
     ) -> Result<Self> {
         let (store, memory) = (Store::open(settings).await?, Memory::open(state).await?);
-        let mark = match memory.mark().await {
-            // Someone who has not run `init` at all is better told about the store.
-            Err(_) if matches!(holds_anything(&store).await, Ok(false)) => {
-                return Err(StoreError::Missing(store.place().into()).into());
-            }
-            mark => mark?,
-        };
+        let mark = mark_for(&store, &memory).await?;
         let inner = Arc::new(Inner {
             store,
             memory,
@@ -137,6 +136,16 @@ pub(super) async fn holds_anything(store: &Store) -> Result<bool> {
     match store.page("", "", 1).await {
         Err(StoreError::Missing(_)) => Ok(false),
         entries => Ok(!entries?.is_empty()),
+    }
+}
+
+async fn mark_for(store: &Store, memory: &Memory) -> Result<Mark> {
+    match memory.mark().await {
+        // Someone who has not run `init` at all is better told about the store.
+        Err(_) if matches!(holds_anything(store).await, Ok(false)) => {
+            Err(StoreError::Missing(store.place().into()).into())
+        }
+        mark => mark,
     }
 }
 

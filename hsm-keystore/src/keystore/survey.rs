@@ -212,6 +212,13 @@ impl Backup {
     }
 }
 
+impl Finding {
+    pub fn subject(&self) -> &Subject {
+        let (Self::Behind { subject, .. } | Self::Damaged { subject, .. }) = self;
+        subject
+    }
+}
+
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -48,6 +48,12 @@ impl Authenticator {
         parse(path, json)
     }
 
+    /// Recognises a secret without revealing it, even to someone who guesses it.
+    pub fn fingerprint(&self, secret: &[u8]) -> Digest {
+        let message = [&self.store.binding("fingerprint ")[..], &Digest::of(secret).0].concat();
+        Digest(self.key.sign(&message))
+    }
+
     fn message(&self, path: &str, json: &[u8]) -> Vec<u8> {
         let place = self.store.binding(&format!("value {} {path}", path.len()));
         [&place, json].concat()

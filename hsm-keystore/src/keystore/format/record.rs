@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Authenticator, Blob, Edit, Id, path};
+use super::{Action, Authenticator, Blob, Digest, Edit, Id, path};
 use crate::crypto::Cipher;
 use crate::hsm::Wrapped;
 use crate::keystore::error::{KeyError, Result};
@@ -18,6 +18,9 @@ pub struct Record {
     last_number: u32,
     /// In the order of their numbers.
     pub versions: Vec<StoredVersion>,
+    /// Fingerprints of what a migration brought in, so that a later one does not undo a purge.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub migrated: Vec<Digest>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -126,7 +129,9 @@ impl Record {
         versions.iter_mut().for_each(|older| older.info.current = false);
         (version.info.number, version.info.current) = (last_number, true);
         versions.push(version);
-        Ok(Self { edit: Edit::after(old.map(|old| &old.edit), action), last_number, versions })
+        let edit = Edit::after(old.map(|old| &old.edit), action);
+        let migrated = old.map_or(Vec::new(), |old| old.migrated.clone());
+        Ok(Self { edit, last_number, versions, migrated })
     }
 
     pub fn delete(&mut self, by: Option<&str>) -> Result<()> {
