@@ -4,6 +4,7 @@
 //! A part that is missing or does not start panics, so a test can fail but never skip.
 
 mod client;
+mod etcd;
 mod faulty_hsm;
 mod fleet;
 mod load;
@@ -22,6 +23,7 @@ mod wait;
 mod web;
 
 pub use client::{Client, DataKey, Protocol, Reply, b64, unb64};
+pub use etcd::Etcd;
 pub use faulty_hsm::{Call, Fault, Faults, FaultyHsm, Gcm};
 pub use fleet::{Bundle, Fleet};
 pub use load::{Load, Tally};
