@@ -23,6 +23,7 @@ pub enum Action {
     Backup,
     StoreRestore,
     StoreAccept,
+    StoreMend,
     Trust,
     Block,
     Unblock,

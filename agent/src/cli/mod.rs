@@ -1,6 +1,7 @@
 //! The command line.
 
 mod audit;
+mod backup;
 pub mod bundle;
 mod explain;
 pub mod hsm;
@@ -13,10 +14,12 @@ mod ls;
 mod metric;
 pub mod output;
 mod policy;
+mod progress;
 pub mod recover;
 mod server;
 mod signer;
 mod status;
+pub mod store;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -73,6 +76,10 @@ enum Command {
     /// Verify, read and export the audit log
     #[command(subcommand)]
     Audit(audit::AuditCommand),
+    /// Copy the key store to a file, while it serves
+    Backup(backup::Args),
+    /// Check, restore or mend the key store
+    Store(store::Args),
     /// Work with the HSM
     Hsm(hsm::Args),
     /// Print shell completions
@@ -107,6 +114,8 @@ impl Command {
             Self::Metric(command) => command.run(),
             Self::Log(command) => command.run(),
             Self::Audit(command) => command.run(),
+            Self::Backup(command) => command.run(),
+            Self::Store(command) => command.run(),
             Self::Hsm(command) => command.run(),
             Self::Completions { shell } => print_completions(shell),
         }

@@ -57,7 +57,8 @@ impl Keystore {
         let jobs = found.iter().zip(keys).map(|(found, (_, version))| async move {
             match self.prepare_key(view, protector, found, version).await {
                 Err(
-                    own @ (KeyError::Damaged(_) | KeyError::WentBack(_) | KeyError::TooManyVersions),
+                    own
+                    @ (KeyError::Damaged(_) | KeyError::WentBack(_) | KeyError::TooManyVersions),
                 ) => Ok((Err(own), None)),
                 other => other.map(|(moved, record)| (Ok(moved), record)),
             }

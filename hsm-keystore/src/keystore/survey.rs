@@ -7,7 +7,7 @@ use std::fmt;
 use super::access::{Attempts, Write};
 use super::error::{KeyError, Result};
 use super::format::{
-    Authenticator, BackupNote, Digest, Edit, Header, Position, Subject, Tip, path,
+    Authenticator, BackupNote, Change, Digest, Edit, Header, Position, Subject, Tip, path,
 };
 use super::memory::Mark;
 use super::{Backup, Keystore};
@@ -64,7 +64,10 @@ impl Keystore {
             .filter(|(subject, seen)| contents.edits.get(subject) != Some(seen))
             .filter(|(subject, _)| !contents.damaged.contains_key(subject))
             .collect();
-        let history = if differing.is_empty() { HashSet::new() } else { copy.edit_ids(&view.auth) };
+        let mut history = HashSet::new();
+        if !differing.is_empty() {
+            history.extend(copy.history(&view.auth).map(|change| change.edit.id));
+        }
         let behind = differing.into_iter().filter_map(|(subject, seen)| {
             let stored = contents.edits.get(&subject).copied();
             let is_later = stored.is_some_and(|stored| stored.number > seen.number);
@@ -204,11 +207,11 @@ impl Backup {
         })
     }
 
-    /// Every edit that is part of this copy's history.
-    fn edit_ids(&self, auth: &Authenticator) -> HashSet<super::format::Id> {
+    /// Every change in this copy's journal, oldest first.
+    pub(super) fn history(&self, auth: &Authenticator) -> impl Iterator<Item = Change> {
         let entries =
             self.journal().filter_map(|(at, stored)| Tip::decode(auth, at, stored.into()));
-        entries.flat_map(|tip| tip.entry.changes).map(|change| change.edit.id).collect()
+        entries.flat_map(|tip| tip.entry.changes)
     }
 }
 

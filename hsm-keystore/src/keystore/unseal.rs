@@ -1,10 +1,12 @@
 //! Opening a backup with the recovery key, when the HSM is gone.
 
+use std::collections::BTreeMap;
+
 use super::error::{KeyError, Result};
-use super::format::{Authenticator, Header, Record, StoredVersion, Subject, path};
+use super::format::{Authenticator, Edit, Header, Record, StoredVersion, Subject, path};
 use super::keyring::{Protector, overlapped};
 use super::survey::Contents;
-use super::{Backup, Progress, Version};
+use super::{Backup, Finding, Progress, Version};
 use crate::hsm::Hsm;
 use crate::recovery::{RecoveryKey, Sealer};
 
@@ -53,6 +55,18 @@ impl Unsealed<'_> {
     pub fn document_faults(&self) -> impl Iterator<Item = &KeyError> {
         let damaged = self.contents.damaged.iter();
         damaged.filter(|(subject, _)| matches!(subject, Subject::Document(_))).map(|(_, why)| why)
+    }
+
+    /// The records that the copy's own journal shows to have been removed or put back.
+    pub fn losses(&self) -> Vec<Finding> {
+        let history = self.backup.history(&self.auth);
+        let latest: BTreeMap<_, _> = history.map(|change| (change.subject, change.edit)).collect();
+        let loss = |(subject, seen): (Subject, Edit)| {
+            let stored = self.contents.edits.get(&subject).copied();
+            let is_lost = stored != Some(seen) && !self.contents.damaged.contains_key(&subject);
+            is_lost.then_some(Finding::Behind { subject, seen, stored })
+        };
+        latest.into_iter().filter_map(loss).collect()
     }
 
     /// The same store under the wrapping key in `hsm`, which is created or adopted. It goes on from
