@@ -1,6 +1,6 @@
 //! Slow, idle and oversized clients get a quick refusal, and stop nobody else.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
 use kesbox_harness::{Credentials, Load, Method, Node, PATIENCE, b64, eventually};
@@ -48,8 +48,10 @@ fn silent_connections_and_idle_strangers_keep_no_client_out() {
     for stream in &mut strangers {
         assert_eq!(status_of(stream, "GET /v1/status HTTP/1.1\r\nHost: x\r\n\r\n"), "403");
     }
-    let _silent: Vec<_> = (0..1500).map(|_| tcp(&node)).collect();
-    node.wait_for_line("too many TLS handshakes are in progress");
+    let mut silent: Vec<_> = (0..1500).map(|_| tcp(&node)).collect();
+    assert_eq!(silent[400].read(&mut [0]).unwrap(), 0, "an old one is closed");
+    silent[1499].set_nonblocking(true).unwrap();
+    assert_eq!(silent[1499].read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
 
     let newcomer = node.root_client();
     newcomer.generate("k", b"");

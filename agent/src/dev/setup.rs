@@ -105,6 +105,7 @@ impl Setup<'_> {
         for role in ROLES {
             self.kesbox(&format!("{} --digest {digest}", sign(role)))?;
         }
+        files::create_private_folder(&self.0.join("artifacts"))?;
         self.kesbox(PUBLISH)
     }
 
