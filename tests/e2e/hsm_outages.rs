@@ -3,7 +3,7 @@
 //! Run with `--nocapture` to see how long each refusal and each return took.
 
 use std::fs;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kesbox_harness::{
     Call, Client, Daemon, DataKey, Fault, FaultyHsm, Load, Node, RemoteToken, Run, Token,
@@ -113,11 +113,12 @@ fn warm_keys_outlast_a_remote_token_that_hangs_dies_and_comes_back_as_another() 
 }
 
 #[test]
-fn warm_keys_outlast_a_library_that_hangs_crashes_fails_or_returns_garbage() {
+fn warm_keys_outlast_a_slow_library_that_hangs_crashes_fails_or_returns_garbage() {
     let mut node = Node::configured();
     let hsm = FaultyHsm::attach(&mut node);
     let faults = [Fault::Hang, Fault::Crash, Fault::Code(CKR_DEVICE_ERROR), Fault::Garbage];
     let mut scene = Scene::begin(node, faults.len());
+    hsm.change(|faults| faults.latency = Duration::from_millis(150));
     for fault in faults {
         hsm.fail(fault);
         scene.ride_out(&format!("{fault:?}"), |_| hsm.recover());

@@ -18,6 +18,8 @@ pub struct Survey {
     pub mechanisms: Vec<(Mechanism, Outcome<(Duration, Duration)>)>,
     pub p256: Outcome,
     pub ed25519: Outcome,
+    /// How many operations the token seemed to run at once, from 1 to 8.
+    pub parallelism: u32,
     /// Unwrapping with the configured key and mechanism; `None` if the token has no such key.
     pub configured_key: Option<Outcome>,
     /// Labels of scratch keys that the token would not destroy.

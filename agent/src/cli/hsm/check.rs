@@ -131,10 +131,11 @@ impl Report<'_> {
         works.then_some(configured).or(self.survey.best_mechanism())
     }
 
-    /// Room for a token that does the work of all sessions one at a time.
+    /// Leaves room for the queue inside a token that cannot serve every session at once.
     fn timeout(&self) -> Duration {
         let wrap = self.mechanism().and_then(|mechanism| self.wrap_time(mechanism));
-        let queue = wrap.unwrap_or_default() * self.sessions() as u32;
+        let queue =
+            wrap.unwrap_or_default() * self.sessions() as u32 / self.survey.parallelism.max(1);
         let whole_seconds = Duration::from_secs(queue.as_secs() + 1);
         whole_seconds.clamp(HsmSettings::DEFAULT_TIMEOUT, HsmSettings::MAX_TIMEOUT)
     }

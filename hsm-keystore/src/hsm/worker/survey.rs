@@ -1,5 +1,6 @@
 //! Tries each mechanism for real. Wrong IV conventions are among them, so it uses scratch keys.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use cryptoki::session::Session;
@@ -10,9 +11,10 @@ use crate::hsm::error::Fault;
 use crate::hsm::iv_history::IvHistory;
 use crate::hsm::record::{Binding, Record};
 use crate::hsm::signing_token::Algorithm;
-use crate::hsm::{Canary, Mechanism, Survey, Wrapped};
+use crate::hsm::{Canary, Mechanism, Outcome, Survey, Wrapped};
 
 const ROUNDS: usize = 5;
+const BURST: usize = 8;
 
 pub fn run(token: &Token, configured: &KeyName, mechanism: Mechanism) -> Result<Survey, Fault> {
     let run = hex::encode(rand::random::<[u8; 4]>());
@@ -30,13 +32,12 @@ pub fn run(token: &Token, configured: &KeyName, mechanism: Mechanism) -> Result<
         });
         (mechanism, outcome)
     });
-    let p256 = attempt(token, |session| {
-        // Some devices create keys only with the vendor's tool.
-        let checkpoint_key = KeyName::labelled(CHECKPOINT_LABEL);
-        let name = if checkpoint_key.is_taken(session)? { &checkpoint_key } else { &p256 };
-        try_signing(session, name, Algorithm::P256)
-    });
-    let ed25519 = attempt(token, |session| try_signing(session, &ed25519, Algorithm::Ed25519));
+    // Some devices create keys only with the vendor's tool.
+    let checkpoint_key = KeyName::labelled(CHECKPOINT_LABEL);
+    let exists = token.with_session(|session| checkpoint_key.is_taken(session))?;
+    let p256 = try_signing(token, if exists { &checkpoint_key } else { &p256 }, Algorithm::P256);
+    let parallelism = p256.as_ref().map_or(1, |(time, key)| parallelism(token, key, *time));
+    let ed25519 = try_signing(token, &ed25519, Algorithm::Ed25519);
     let leftovers = (labels.into_iter())
         .filter(|label| token.with_session(|session| WrappingKey::destroy(session, label)).is_err())
         .collect();
@@ -44,15 +45,16 @@ pub fn run(token: &Token, configured: &KeyName, mechanism: Mechanism) -> Result<
         token: token.attributes().iter().map(|(name, v)| ((*name).into(), v.clone())).collect(),
         max_sessions: token.max_sessions(),
         mechanisms: mechanisms.into(),
-        p256,
-        ed25519,
+        p256: p256.map(|(time, _)| time),
+        ed25519: ed25519.map(|(time, _)| time),
+        parallelism,
         configured_key,
         leftovers,
     })
 }
 
 /// Keeps the facts of a failure, without the advice to run this very check.
-fn attempt<T>(token: &Token, work: impl FnOnce(&Session) -> Result<T, Fault>) -> Result<T, String> {
+fn attempt<T>(token: &Token, work: impl FnOnce(&Session) -> Result<T, Fault>) -> Outcome<T> {
     token.with_session(work).map_err(|fault| {
         let (Fault::Broken(why)
         | Fault::Ambiguous(why)
@@ -88,9 +90,26 @@ fn try_wrapping(
     Ok((wrap_time, unwrap_time))
 }
 
-fn try_signing(session: &Session, name: &KeyName, algorithm: Algorithm) -> Result<Duration, Fault> {
-    let key = SigningKey::create_or_adopt(session, name, algorithm)?;
-    Ok(median(|| key.sign(session, &rand::random()))?.0)
+fn try_signing(
+    token: &Token,
+    name: &KeyName,
+    algorithm: Algorithm,
+) -> Outcome<(Duration, SigningKey)> {
+    attempt(token, |session| {
+        let key = SigningKey::create_or_adopt(session, name, algorithm)?;
+        Ok((median(|| key.sign(session, &rand::random()))?.0, key))
+    })
+}
+
+/// Compares a burst of signatures with the time that one takes `alone`.
+fn parallelism(token: &Token, key: &SigningKey, alone: Duration) -> u32 {
+    let began = Instant::now();
+    let sign = || token.with_session(|session| key.sign(session, &rand::random())).is_ok();
+    let signed = thread::scope(|scope| {
+        let calls = [(); BURST].map(|()| scope.spawn(sign));
+        calls.into_iter().filter_map(|call| call.join().ok()).map(u32::from).sum::<u32>()
+    });
+    ((alone * signed).div_duration_f64(began.elapsed()).round() as u32).clamp(1, BURST as u32)
 }
 
 fn median<T>(operation: impl Fn() -> Result<T, Fault>) -> Result<(Duration, Vec<T>), Fault> {
