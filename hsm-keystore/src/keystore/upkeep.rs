@@ -24,6 +24,8 @@ const TICK: Duration = Duration::from_millis(250);
 /// What the latest checks found.
 #[derive(Clone, Debug)]
 pub struct Status {
+    /// Known once the HSM has answered.
+    pub store_id: Option<String>,
     /// How long the store took to answer.
     pub store: Result<Duration>,
     pub hsm: Result<()>,
@@ -72,6 +74,7 @@ impl Keystore {
         let made = tip.map_or(0, |tip| tip.entry.versions_made);
         let health = self.inner.health.lock();
         Status {
+            store_id: view.map(|view| view.header.store.to_string()),
             store: health.store.result.clone(),
             hsm: health.hsm.result.clone(),
             went_back: view.is_some_and(|view| view.tip.is_err()),

@@ -35,6 +35,7 @@ pub struct Node {
     folder: TempDir,
     config: Value,
     environment: Vec<(OsString, OsString)>,
+    launcher: Vec<String>,
     address: SocketAddr,
     _port: Port,
 }
@@ -78,6 +79,7 @@ impl Node {
         let node = Self {
             server: None,
             environment: vec![("SOFTHSM2_CONF".into(), token.conf().into())],
+            launcher: Vec::new(),
             pki,
             token,
             root,
@@ -121,6 +123,11 @@ impl Node {
     pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
         self.environment.push((name.as_ref().into(), value.as_ref().into()));
         self
+    }
+
+    /// Puts a program that execs its arguments in front of every command started from now on.
+    pub(crate) fn run_through(&mut self, launcher: &[&str]) {
+        self.launcher = launcher.iter().map(|&word| word.into()).collect();
     }
 
     /// Runs `kesbox init --no-recovery`. For other forms use [`Node::local`].
@@ -226,6 +233,10 @@ impl Node {
     /// `kesbox ARGS`, in the node's folder and with its token.
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = kesbox();
+        if let Some((program, flags)) = self.launcher.split_first() {
+            let inner = std::mem::replace(&mut command, crate::tool(program));
+            command.args(flags).arg(inner.get_program());
+        }
         command.args(args).current_dir(&self.folder).envs(self.environment.iter().cloned());
         command
     }
