@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::Method;
-use kesbox_policy::Operation;
+use kesbox_policy::{MAX_ARCHIVE_SIZE, Operation};
 
 /// KES's limit, which holds a plaintext of 730 KiB.
 const BODY: usize = 1_000_000;
@@ -67,7 +67,7 @@ fn row(operation: Operation) -> Route {
         IdentityList => get("List identities"),
         IdentitySelf => get("Describe the caller"),
         IdentityBlock => put(0, "Cut off an identity on every node"),
-        BundlePush => put(BODY, "Hand a signed bundle to the node"),
+        BundlePush => put(MAX_ARCHIVE_SIZE as usize, "Hand a signed bundle to the node"),
         BundleActive => get("Download the active bundle"),
         Version => get("The server's version").within(10).probe(),
         Api => get("List the routes").within(10).probe(),

@@ -1,5 +1,6 @@
 //! Policy bundles outside the pure core: their sources, their review, and their life on a node.
 
+pub mod node;
 pub mod review;
 pub mod sources;
 

@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Redirect, Response};
 use http::StatusCode;
 use http::header::ACCEPT;
 use http::request::Parts;
-use kesbox_policy::{Operation, Request, Rules, is_valid_name};
+use kesbox_policy::{Operation, Refusal, Request, Rules, is_valid_name};
 use percent_encoding::percent_decode_str;
 
 use super::error::{ApiError, Result, excerpt};
@@ -80,11 +80,16 @@ impl<'a> Exchange<'a> {
         }
 
         let identity = connection.identity.as_ref().ok_or(ApiError::NO_CERTIFICATE)?;
-        let permit = self.rules.check(identity, &request).map_err(|refusal| {
-            self.rule = refusal.rule();
-            self.log_refusal();
-            ApiError::PROHIBITED
-        })?;
+        let permit = match self.rules.check(identity, &request) {
+            Ok(permit) => permit,
+            Err(refusal) if operation == Operation::BundlePush => {
+                self.rule = refusal.rule();
+                let rescue = Box::pin(handlers::bundles::rescue(node, *identity, body));
+                let outcome = handlers::within(deadline, rescue).await;
+                return outcome.inspect(|_| self.rule = "the pushed bundle");
+            }
+            Err(refusal) => return Err(self.refuse(refusal)),
+        };
         self.rule = permit.rule();
         let call = Call { connection, head: self.head, rules: self.rules, permit, body, deadline };
         handlers::handle(call).await
@@ -126,7 +131,11 @@ impl<'a> Exchange<'a> {
     }
 
     #[cold]
-    fn log_refusal(&self) {
+    fn refuse(&mut self, refusal: Refusal<'a>) -> ApiError {
+        self.rule = refusal.rule();
+        if refusal.is_for_want_of_rules() {
+            return ApiError::NO_RULES;
+        }
         self.log(|method, path, ip, identity| {
             tracing::warn!(
                 req.method = method,
@@ -137,6 +146,7 @@ impl<'a> Exchange<'a> {
                 "prohibited by policy"
             );
         });
+        ApiError::PROHIBITED
     }
 
     fn log(&self, line: impl FnOnce(&str, &str, &str, &str)) {

@@ -27,6 +27,9 @@ impl ApiError {
     pub const NO_POLICY: Self = Self::fixed(StatusCode::NOT_FOUND, "policy does not exist");
     pub const NO_IDENTITY: Self = Self::fixed(StatusCode::NOT_FOUND, "identity does not exist");
     pub const TIMED_OUT: Self = Self::fixed(StatusCode::GATEWAY_TIMEOUT, "request timed out");
+    /// Not a 403, so that KES's SDK tries the next node.
+    pub const NO_RULES: Self =
+        Self::fixed(StatusCode::SERVICE_UNAVAILABLE, "this node has no valid policy");
     pub const UNAUDITED: Self =
         Self::fixed(StatusCode::SERVICE_UNAVAILABLE, "the audit log cannot be written");
 

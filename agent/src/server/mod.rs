@@ -55,6 +55,8 @@ async fn serve(path: &Path, flags: Overrides, on_listening: impl FnOnce(SocketAd
         listen(config.address).with_context(|| format!("cannot listen on {}", config.address))?;
     let address = listener.local_addr()?;
     let cores = Cores::start(&node)?;
+    let governor = node.governor.clone();
+    let governing = tokio::spawn(async move { governor.run().await });
     upkeep::apply(&node, &config).await;
 
     // Not a log line: scripts wait for it, whatever `log.error` says.
@@ -73,6 +75,7 @@ async fn serve(path: &Path, flags: Overrides, on_listening: impl FnOnce(SocketAd
     tracing::info!("stopping once the requests in progress are answered");
     node.stopping.cancel();
     cores.drained().await;
+    governing.abort();
     node.audit.shutdown().await
 }
 

@@ -15,12 +15,15 @@ use super::hsms::Hsms;
 use super::metrics::RequestMetrics;
 use super::transport::Admission;
 use crate::audit::AuditLog;
+use crate::bundles::node::{Governor, Plan};
 use crate::config::{ApiSettings, Config};
 use crate::console::LogLimit;
 use crate::tls::Acceptor;
 
 pub(super) struct Node {
     pub(super) rules: Arc<ArcSwap<Rules>>,
+    /// The only writer of `rules`.
+    pub(super) governor: Arc<Governor>,
     pub(super) settings: ArcSwap<Settings>,
     /// Why the configuration on disk is not the one in force.
     pub(super) reload_fault: parking_lot::Mutex<Option<String>>,
@@ -53,14 +56,18 @@ impl Node {
     /// Call this on the control runtime. An HSM or etcd that is down does not stop it.
     pub(super) async fn open(config: &Config) -> Result<Self> {
         let settings = Settings::load(config)?;
-        let rules =
-            if config.bundles.is_some() { Rules::refuse_all() } else { config.inline_rules()? };
+        let plan = Plan::first(config)?;
         let hsms = Hsms::start(config)?;
         let keystore =
             Keystore::open(&config.store, hsms.handles(), config.cache, &config.state).await?;
         let audit = AuditLog::open(&config.state, config.audit.clone(), hsms.clone())?;
+        let rules = Arc::new(ArcSwap::from_pointee(Rules::refuse_all()));
+        let changes = audit.changes().clone();
+        let governor =
+            Governor::open(plan, config, rules.clone(), keystore.clone(), changes).await?;
         Ok(Self {
-            rules: Arc::new(ArcSwap::from_pointee(rules)),
+            rules,
+            governor: governor.into(),
             settings: ArcSwap::from_pointee(settings),
             reload_fault: None.into(),
             hsms,
@@ -80,6 +87,7 @@ impl Node {
     pub(super) fn known_fault(&self) -> Option<String> {
         let keys = self.keystore.status();
         let of_keys = keys.store.err().or(keys.hsm.err()).map(|error| error.to_string());
-        self.audit.status().fault.or(of_keys)
+        let of_rules = self.governor.report().not_serving().map(str::to_owned);
+        self.audit.status().fault.or(of_keys).or(of_rules)
     }
 }

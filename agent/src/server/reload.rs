@@ -83,14 +83,11 @@ impl Reloader {
     async fn reload(&mut self, node: &Arc<Node>, started_with: &Config) -> Result<()> {
         let config = self.read()?;
         let settings = Settings::load(&config)?;
-        let rules = config.inline_rules()?;
+        let plan = node.governor.plan(&config)?;
         node.hsms.replace(&config)?;
 
         node.keystore.set_hsms(node.hsms.handles());
         node.keystore.set_cache(config.cache);
-        if config.bundles.is_none() && started_with.bundles.is_none() {
-            node.rules.store(rules.into());
-        }
         node.settings.store(settings.into());
         console::set_levels(config.log.error, config.log.audit);
         for (setting, is_same) in [
@@ -103,6 +100,7 @@ impl Reloader {
                 tracing::warn!("the new `{setting}` takes effect at the next start");
             }
         }
+        node.governor.apply(plan).await?;
         upkeep::apply(node, &config).await;
         Ok(())
     }

@@ -3,11 +3,13 @@
 //! Bodies that only hold bytes, such as `{"plaintext": …}`, have no type here: the server reads
 //! and writes those field by field, since they are its hot path.
 
+mod bundles;
 mod keys;
 mod node;
 mod policies;
 mod service;
 
+pub use bundles::*;
 pub use keys::*;
 pub use node::*;
 pub use policies::*;

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::BundleStatus;
 use crate::audit::AuditStatus;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -15,6 +16,8 @@ pub struct NodeStatus {
     pub reload_fault: Option<String>,
     pub hsm: HsmStatus,
     pub store: StoreStatus,
+    /// Absent under inline policies.
+    pub bundles: Option<BundleStatus>,
     pub audit: AuditStatus,
     pub certificate_expiry: Timestamp,
     pub ca_expiry: Option<Timestamp>,

@@ -1,5 +1,10 @@
 //! Policy bundles: building, reviewing, and their life on a node.
 
+mod blocking;
 mod build;
+mod loading;
+mod refusals;
 mod review;
+mod site;
 mod sources;
+mod trust_reload;

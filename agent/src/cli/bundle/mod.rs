@@ -1,6 +1,7 @@
 //! `kesbox bundle`: a policy change, from its sources to the nodes.
 
 mod build;
+mod node;
 mod publish;
 mod resign;
 mod review;
@@ -21,6 +22,10 @@ pub enum BundleCommand {
     Verify(verify::Verify),
     /// Put a doubly signed bundle into the artifact store, for its fleet to load
     Publish(publish::Publish),
+    /// Hand a doubly signed bundle straight to a node
+    Push(node::Push),
+    /// Fetch the bundle that a node is serving
+    Download(node::Download),
     /// Move the stored bundles to a signer's newest key
     Resign(resign::Resign),
 }
@@ -33,6 +38,8 @@ impl BundleCommand {
             Self::Sign(command) => command.run(),
             Self::Verify(command) => command.run(),
             Self::Publish(command) => command.run(),
+            Self::Push(command) => command.run(),
+            Self::Download(command) => command.run(),
             Self::Resign(command) => command.run(),
         }
     }

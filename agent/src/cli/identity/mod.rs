@@ -1,5 +1,6 @@
 //! `kesbox identity`: making credentials, and finding out whose they are.
 
+mod block;
 mod new;
 
 use std::path::Path;
@@ -43,6 +44,8 @@ enum IdentityCommand {
     Info(Info),
     /// List the identities that the server knows
     Ls(Listing),
+    /// Cut an identity off on every node, until a signed bundle lifts the block
+    Block(block::Block),
 }
 
 impl IdentityArgs {
@@ -54,6 +57,7 @@ impl IdentityArgs {
             }
             (Some(IdentityCommand::Info(command)), _) => command.run(),
             (Some(IdentityCommand::Ls(listing)), _) => listing.run(Operation::IdentityList),
+            (Some(IdentityCommand::Block(command)), _) => command.run(),
             (None, None) => print_bare(&ApiKey::generate().expose()),
             (None, source) => match Source::read(source)? {
                 Source::PrivateKey(key) => print_bare(&key.expose()),

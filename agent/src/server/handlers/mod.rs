@@ -1,5 +1,6 @@
 //! What each route does, once the policy has allowed it.
 
+pub(super) mod bundles;
 mod data_keys;
 mod logs;
 mod master_keys;
@@ -63,6 +64,9 @@ async fn administer(call: &mut Call<'_>) -> Result {
         IdentityDescribe => policies::describe_identity(call),
         IdentitySelf => policies::describe_caller(call),
         IdentityList => policies::list_identities(call),
+        IdentityBlock => bundles::block(call).await,
+        BundlePush => bundles::push(call).await,
+        BundleActive => bundles::active(call),
         AuditLog => logs::audit(call),
         ErrorLog => logs::console(call),
         NodeStatus => Ok(reply::json(&node_status::of(call.node()).await)),

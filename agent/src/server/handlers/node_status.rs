@@ -27,6 +27,7 @@ pub(super) async fn of(node: &Node) -> NodeStatus {
             last_backup: keys.last_backup,
             recovery_key: keys.recovery.map(|recovery| recovery.fingerprint().to_string()),
         },
+        bundles: node.governor.report().status().cloned(),
         audit: node.audit.status(),
         certificate_expiry: settings.acceptor.expiry,
         ca_expiry: settings.acceptor.ca_expiry,

@@ -51,7 +51,7 @@ pub(super) async fn readiness(node: &Node) -> Result<()> {
         }
         _ => ApiError::new(StatusCode::BAD_GATEWAY, "key store is unavailable").because(error),
     })?;
-    Ok(())
+    node.governor.report().readiness().map_err(|reason| ApiError::NO_RULES.because(reason))
 }
 
 pub(super) async fn status(node: &Node) -> Response {

@@ -10,7 +10,7 @@ use crate::server::node::Node;
 
 pub(in crate::server) fn in_full(node: &Node) -> Response {
     let mut page = Page::default();
-    for add in [kes::add_to, requests, settings, cache, store, hsm, audit] {
+    for add in [kes::add_to, requests, settings, cache, store, hsm, bundles, audit] {
         add(&mut page, node);
     }
     page.into_reply()
@@ -94,6 +94,32 @@ fn hsm(page: &mut Page, node: &Node) {
         .is(sum(|counters| counters.failures));
     page.counter("kesbox_hsm_worker_starts_total", "Times that a worker was started.")
         .is(sum(|counters| counters.worker_starts));
+}
+
+fn bundles(page: &mut Page, node: &Node) {
+    let report = node.governor.report();
+    page.gauge("kesbox_policy_valid", "Whether the node has rules that it may serve.")
+        .is(report.not_serving().is_none());
+    let Some(status) = report.status() else { return };
+    if let Some(active) = &status.active {
+        let labels = [("fleet", &*status.fleet), ("digest", &active.digest.to_string())];
+        page.gauge("kesbox_bundle_info", "The active bundle.").series(&labels, true);
+        page.gauge("kesbox_bundle_version", "Its version.").is(active.version);
+    }
+    page.gauge("kesbox_bundle_fault", "Whether a source of changes is failing or refused.")
+        .series(&[("source", "artifact_store")], status.artifact_fault.is_some())
+        .series(&[("source", "key_store")], status.record_fault.is_some())
+        .series(&[("source", "trust_file")], status.trust_fault.is_some());
+    page.counter("kesbox_bundle_loads_total", "Bundles loaded, re-signed ones too.")
+        .is(status.loads);
+    page.counter("kesbox_bundle_poll_failures_total", "Polls that brought no acceptable bundle.")
+        .is(status.failed_polls);
+    page.gauge("kesbox_bundle_poll_timestamp_seconds", "When a poll last succeeded.")
+        .is(status.last_good_poll);
+    page.counter("kesbox_trust_changes_total", "Trust files taken up since the start.")
+        .is(status.trust_changes);
+    page.gauge("kesbox_blocked_identities", "Identities that are blocked.")
+        .is(status.blocked.len());
 }
 
 fn audit(page: &mut Page, node: &Node) {

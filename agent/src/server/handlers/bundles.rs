@@ -1,0 +1,79 @@
+//! Pushing and downloading bundles, and blocking identities.
+
+use std::sync::Arc;
+
+use http::StatusCode;
+use kesbox_policy::{BundleError, Identity, MAX_ARCHIVE_SIZE};
+use tokio::sync::Semaphore;
+
+use super::Call;
+use crate::bundles::node::{NotSigned, Source};
+use crate::server::error::{ApiError, Result};
+use crate::server::node::Node;
+use crate::server::reply;
+use crate::server::transport::RequestBody;
+
+/// Bounds the memory and time that callers whom no rule vouches for can take.
+static RESCUES: Semaphore = Semaphore::const_new(2);
+
+pub(super) async fn push(call: &mut Call<'_>) -> Result {
+    let archive = read_archive(&mut call.body).await.map_err(rejection)?;
+    let (governor, source) = (call.node().governor.clone(), Source::Push(*call.permit.identity()));
+    let pushing = detached(call.node(), async move { governor.push(archive, source).await });
+    Ok(reply::json(&pushing.await.map_err(rejection)?))
+}
+
+/// A push that the active rules refuse. It succeeds only if the doubly signed bundle itself permits
+/// the caller, who otherwise learns nothing; the reason goes to the log.
+pub(in crate::server) async fn rescue(
+    node: &Arc<Node>,
+    caller: Identity,
+    mut body: RequestBody,
+) -> Result {
+    let attempt = async {
+        anyhow::ensure!(node.governor.report().status().is_some(), NotSigned);
+        let turn = RESCUES.acquire().await?;
+        let (governor, archive) = (node.governor.clone(), read_archive(&mut body).await?);
+        detached(node, async move {
+            let _turn = turn;
+            governor.push(archive, Source::RescuePush(caller)).await
+        })
+        .await
+    };
+    Ok(reply::json(&attempt.await.map_err(|error| ApiError::PROHIBITED.because(error))?))
+}
+
+pub(super) fn active(call: &Call) -> Result {
+    let report = call.node().governor.report();
+    let active = report.active().ok_or_else(|| rejection(NotSigned.into()))?;
+    Ok(reply::typed("application/gzip", active.bundle().to_archive()))
+}
+
+pub(super) async fn block(call: &Call<'_>) -> Result {
+    let invalid = || ApiError::bad_request("an identity is 64 lower-case hexadecimal digits");
+    let identity = call.permit.argument_as_identity().ok_or_else(invalid)?;
+    let (governor, by) = (call.node().governor.clone(), *call.permit.identity());
+    let blocking = detached(call.node(), async move { governor.block(identity, by).await });
+    Ok(reply::json(&blocking.await.map_err(rejection)?))
+}
+
+async fn read_archive(body: &mut RequestBody) -> anyhow::Result<Vec<u8>> {
+    Ok(body.read(MAX_ARCHIVE_SIZE as usize).await.ok_or(BundleError::TooLarge)?.into())
+}
+
+/// Runs a change to its end even if the client leaves.
+async fn detached<T: Send + 'static>(
+    node: &Node,
+    change: impl Future<Output = anyhow::Result<T>> + Send + 'static,
+) -> anyhow::Result<T> {
+    node.control.spawn(change).await?
+}
+
+fn rejection(error: anyhow::Error) -> ApiError {
+    // A damaged record has a bundle's error too, but beneath what was being done.
+    let cause = error.chain().next();
+    if cause.is_some_and(|cause| cause.is::<BundleError>() || cause.is::<NotSigned>()) {
+        return ApiError::bad_request(error.to_string());
+    }
+    ApiError::new(StatusCode::BAD_GATEWAY, error.to_string()).because(error.root_cause())
+}
