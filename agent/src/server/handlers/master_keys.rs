@@ -127,7 +127,7 @@ where
     F: Future<Output = Result<T, KeyError>> + Send + 'static,
 {
     let (node, name, identity) = (call.node(), call.key_name()?, *call.permit.identity());
-    let change = change.by(identity).key(name);
+    let (change, started) = (change.by(identity).key(name), std::time::Instant::now());
     let operation = operation(node.keystore.clone(), name.to_owned(), identity.to_string());
     let log = node.audit.changes().clone();
     let outcome = node.control.spawn(async move { log.apply(change, operation).await }).await;
@@ -137,7 +137,14 @@ where
         .map_err(|error| ApiError::of_key(error, format!("failed to {verb} key")))?;
     tracing::info!(
         target: AUDIT_TARGET,
-        { req.path = call.head.uri.path(), req.ip = %call.connection.address, req.identity = %identity },
+        {
+            req.method = call.head.method.as_str(),
+            req.path = call.head.uri.path(),
+            req.ip = %call.connection.address,
+            req.identity = %identity,
+            res.code = 200,
+            res.time = ?started.elapsed(),
+        },
         "secret key '{name}' {verb}d"
     );
     Ok(value)
