@@ -2,11 +2,14 @@
 
 mod artifacts;
 mod bundles;
+mod cli;
 mod config_files;
 mod dev;
 mod hsm;
 mod hsm_outages;
 mod limits;
+mod minio;
+mod protocol;
 mod reload;
 mod signing;
 mod vault_client;
