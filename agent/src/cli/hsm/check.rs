@@ -1,6 +1,5 @@
 //! `kesbox hsm check`
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -8,13 +7,13 @@ use kesbox_keystore::hsm::{HsmSettings, Mechanism, Outcome, Survey};
 use serde_json::{Value, json};
 
 use crate::cli::output::{Format, Inert, print_json, print_line};
+use crate::cli::store::{ConfigArg, runtime};
 use crate::config::Config;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The configuration file
-    #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    #[command(flatten)]
+    config: ConfigArg,
     /// Check `hsm.next`, the key that the store is to move to
     #[arg(long)]
     next: bool,
@@ -24,12 +23,11 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let config = Config::load(&self.config)?;
+        let config = Config::load(&self.config.path)?;
         let settings =
             config.hsms.get(usize::from(self.next)).context("the configuration has no hsm.next")?;
         let hsm = super::start(settings.clone(), &config.state)?;
-        let survey =
-            tokio::runtime::Builder::new_current_thread().build()?.block_on(hsm.survey())?;
+        let survey = runtime()?.block_on(hsm.survey())?;
         let report = Report { survey, settings };
         if self.format.json { print_json(&report.json()) } else { report.print(&self.format) }?;
         report.verdict()
