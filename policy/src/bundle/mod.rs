@@ -12,6 +12,7 @@ mod manifest;
 mod verify;
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 
 pub use archive::{MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE};
 pub use candidate::Candidate;
@@ -29,11 +30,13 @@ const MAX_SIGNATURE_SIZE: usize = 1024;
 type Files = BTreeMap<String, Vec<u8>>;
 
 /// A well-formed bundle with no, one or two signatures, none of them checked. Cloning is cheap.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub struct UnverifiedBundle {
     candidate: Candidate,
     /// Each with its file as found, so that replacing one leaves the other's bytes alone.
     signatures: BTreeMap<Role, (Signature, Vec<u8>)>,
+    /// A node stores, logs and serves the same archive, and compressing is the slowest step.
+    archive: OnceLock<Arc<[u8]>>,
 }
 
 impl UnverifiedBundle {
@@ -53,17 +56,24 @@ impl UnverifiedBundle {
             }
         }
         let checksums = checksums::check(&files, &listed)?;
-        Ok(Self { candidate: Candidate::new(files, checksums)?, signatures })
+        Ok(Self {
+            candidate: Candidate::new(files, checksums)?,
+            signatures,
+            archive: OnceLock::new(),
+        })
     }
 
     /// The same bytes for the same content and signatures, on any machine.
     pub fn to_archive(&self) -> Vec<u8> {
-        let mut files: BTreeMap<_, _> = self.candidate.files().collect();
-        files.insert(CHECKSUMS, self.candidate.checksums().as_bytes());
-        files.extend(
-            self.signatures.iter().map(|(&role, (_, file))| (signature_path(role), &**file)),
-        );
-        archive::pack(&files)
+        let pack = || {
+            let mut files: BTreeMap<_, _> = self.candidate.files().collect();
+            files.insert(CHECKSUMS, self.candidate.checksums().as_bytes());
+            files.extend(
+                self.signatures.iter().map(|(&role, (_, file))| (signature_path(role), &**file)),
+            );
+            archive::pack(&files).into()
+        };
+        self.archive.get_or_init(pack).to_vec()
     }
 
     pub fn candidate(&self) -> &Candidate {
@@ -86,16 +96,22 @@ impl UnverifiedBundle {
     /// Attaches or replaces one role's signature. The digest and the other role's stay as they are.
     #[must_use]
     pub fn with_signature(&self, role: Role, signature: Signature) -> Self {
-        let mut bundle = self.clone();
+        let mut bundle = Self { archive: OnceLock::new(), ..self.clone() };
         let file = to_json(&signature);
         bundle.signatures.insert(role, (signature, file));
         bundle
     }
 }
 
+impl PartialEq for UnverifiedBundle {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest() == other.digest() && self.signatures == other.signatures
+    }
+}
+
 impl From<Candidate> for UnverifiedBundle {
     fn from(candidate: Candidate) -> Self {
-        Self { candidate, signatures: BTreeMap::new() }
+        Self { candidate, signatures: BTreeMap::new(), archive: OnceLock::new() }
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 
 use kesbox_harness::{Fleet, Load, Method, Minio, Run, WebServer, eventually};
+use kesbox_policy::Identity;
 use serde_json::{Value, json};
 
 use super::site::*;
@@ -177,6 +178,36 @@ fn of_racing_pushes_to_two_nodes_the_highest_version_stands() {
         }
     });
     [&site.node, &joined].into_iter().for_each(|node| site.wait_for(node, &bundles[5]));
+}
+
+#[test]
+fn a_thousand_policies_and_ten_thousand_identities_are_pushed_and_served() {
+    let (site, _) = Site::running();
+    let mut policies = site.policies("b");
+    for n in 0..1000u32 {
+        let identity = |m: u32| Identity::of_public_key(&(10 * n + m).to_le_bytes());
+        let (allow, identities) =
+            ([format!("/v1/key/*/app{n}-*")], Vec::from_iter((0..10).map(identity)));
+        policies[format!("app{n}")] = json!({"allow": allow, "identities": identities});
+    }
+    site.push(&site.operator, &site.fleet.signed(&site.manifest(2), policies)).succeeds();
+    assert_eq!(usable(&site.node.client(&site.app)), ["b"]);
+    let listed = site.node.root_client().get("/v1/identity/list/").json();
+    assert_eq!(listed["identities"].as_array().unwrap().len(), 10_003);
+}
+
+#[test]
+fn a_review_replays_a_nodes_own_log() {
+    let (mut site, first) = Site::running();
+    assert_eq!(usable(&site.node.client(&site.app)), ["a"]);
+    let next = site.fleet.build(&site.manifest(2), site.policies("b"));
+    let mut review =
+        site.node.stop().command(&["bundle", "review", "--json", "--audit", "state", "--active"]);
+    let review: Value =
+        serde_json::from_str(&review.args([first.file, next.file]).succeeds()).unwrap();
+    let flipped =
+        ["newly_refused", "newly_allowed"].map(|way| &review["traffic"][way]["list"][0]["path"]);
+    assert_eq!(flipped, ["/v1/key/generate/a", "/v1/key/generate/b"]);
 }
 
 #[test]

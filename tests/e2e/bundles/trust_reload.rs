@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kesbox_harness::{Fleet, Load, Run, eventually};
+use kesbox_harness::{Fleet, Load, Run, Signer, eventually};
 use serde_json::json;
 
 use super::site::*;
@@ -43,6 +43,25 @@ fn a_stale_copy_does_not_undo_re_signing() {
     eventually("the new signature is loaded", || primary_version(&site) == "v2");
     site.push(&site.operator, &first).succeeds();
     assert_eq!(primary_version(&site), "v2");
+}
+
+#[test]
+fn switching_between_two_signed_copies_loads_each_once() {
+    let (site, by_ann) = Site::running();
+    let carol = Signer::with_token("carol-primary", "carol", "p256");
+    site.fleet.trust(&carol).succeeds();
+    eventually("the new signer is trusted", || site.metric("kesbox_trust_changes_total") == 1.0);
+    // ECDSA signs differently each time, so these two differ in bytes alone.
+    let by_carol = [(); 2].map(|()| {
+        let bundle = site.signed(1, "a");
+        site.fleet.sign(&carol, &bundle).succeeds();
+        bundle
+    });
+    for bundle in [&by_carol[0], &by_carol[1], &by_ann, &by_carol[0]] {
+        site.push(&site.operator, bundle).succeeds();
+    }
+    assert_eq!(site.metric("kesbox_bundle_loads_total"), 2.0);
+    assert_eq!(site.status(&site.node)["active"]["signatures"][0]["signer"], "carol-primary");
 }
 
 #[test]

@@ -5,14 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
 use kesbox_policy::{
     BundleError, Digest, Identity, Rules, Succession, Trust, UnverifiedBundle, VerifiedBundle,
 };
 
 use super::Parts;
 use super::blocks::{Blocks, MAX_BLOCKS};
-use super::intake::trust_change;
+use super::intake::{Active, trust_change};
 use super::records::{Records, is_conflict};
 use super::report::{Health, Report};
 use crate::artifacts::ArtifactStore;
@@ -49,11 +48,6 @@ pub(super) struct Fleet {
     is_confirmed: bool,
     own_bundle: Option<UnverifiedBundle>,
     own_blocks: Blocks,
-}
-
-pub(super) struct Active {
-    pub verified: VerifiedBundle,
-    pub loaded_at: Timestamp,
 }
 
 /// What the key store held when it was read.

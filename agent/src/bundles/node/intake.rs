@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use kesbox_policy::{
-    Expected, Identity, Operation, Request, Role, Trust, UnverifiedBundle, VerifiedBundle,
+    Expected, Identity, KeyVersion, Operation, Request, Trust, UnverifiedBundle, VerifiedBundle,
 };
 
-use super::fleet::{ATTEMPTS, Active, Fleet};
+use super::fleet::{ATTEMPTS, Fleet};
 use super::records::is_conflict;
 use crate::audit::{Action, Change};
 use crate::wire::LoadedBundle;
@@ -27,7 +27,18 @@ pub enum Source {
 
 #[derive(Debug, thiserror::Error)]
 #[error("neither the active bundle nor the pushed one lets this identity push")]
-pub struct NotPermitted;
+struct NotPermitted;
+
+/// The bundle in force.
+pub(super) struct Active {
+    pub verified: VerifiedBundle,
+    pub loaded_at: Timestamp,
+    /// The keys that this content has been served under since the start.
+    signings: Vec<Signing>,
+}
+
+/// The signer and key version of each role.
+type Signing = [(String, KeyVersion); 2];
 
 /// A verified bundle that is not the active one.
 struct Incoming {
@@ -124,7 +135,7 @@ impl Fleet {
         });
         let incoming = verifying.await??;
         let is_stale = incoming.new_trust.is_none()
-            && active.is_some_and(|active| undoes_resigning(bundle, active));
+            && self.active.as_ref().is_some_and(|active| active.has_outgrown(&incoming.verified));
         Ok((!is_stale).then_some(incoming))
     }
 
@@ -155,7 +166,7 @@ impl Fleet {
         if let Some(trust) = new_trust {
             self.adopt_trust(trust);
         }
-        let active = Arc::new(Active { verified, loaded_at: Timestamp::now() });
+        let active = Arc::new(Active::after(self.active.as_deref(), verified));
         (self.active, self.blocks) = (Some(active.clone()), blocks);
         self.health.loads += 1;
         self.publish();
@@ -183,14 +194,29 @@ pub(super) fn trust_change(trust: &Trust) -> Change {
     Change::new(Action::Trust).with("digest", trust.digest()).with("trust", trust.file())
 }
 
-/// Whether this is the active content with a signer's earlier key: a stale copy, which would make
-/// that key needed again.
-fn undoes_resigning(bundle: &UnverifiedBundle, active: &UnverifiedBundle) -> bool {
-    let is_earlier = |role| {
-        let both = bundle.signature(role).zip(active.signature(role));
-        both.is_some_and(|(new, old)| new.signer == old.signer && new.key_version < old.key_version)
-    };
-    bundle.digest() == active.digest() && Role::BOTH.into_iter().any(is_earlier)
+impl Active {
+    fn after(earlier: Option<&Self>, verified: VerifiedBundle) -> Self {
+        let earlier = earlier.filter(|earlier| earlier.verified.digest() == verified.digest());
+        let mut signings = earlier.map(|earlier| earlier.signings.clone()).unwrap_or_default();
+        signings.push(keys_of(&verified));
+        Self { verified, loaded_at: Timestamp::now(), signings }
+    }
+
+    /// Whether this is the active content under keys that it has had before, or under a signer's
+    /// earlier key. Taking it would make that key needed again, and would let whoever can write to
+    /// the artifact store fill the audit log by switching between copies.
+    fn has_outgrown(&self, other: &VerifiedBundle) -> bool {
+        let (ours, theirs) = (keys_of(&self.verified), keys_of(other));
+        let has_earlier_key =
+            theirs.iter().zip(&ours).any(|(new, old)| new.0 == old.0 && new.1 < old.1);
+        other.digest() == self.verified.digest()
+            && (has_earlier_key || self.signings.contains(&theirs))
+    }
+}
+
+fn keys_of(verified: &VerifiedBundle) -> Signing {
+    let signatures = verified.attestations().each_ref().map(|attested| &attested.signature);
+    signatures.map(|signature| (signature.signer.clone(), signature.key_version))
 }
 
 impl Source {

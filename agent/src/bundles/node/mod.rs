@@ -20,7 +20,7 @@ use kesbox_keystore::Keystore;
 use kesbox_policy::{Identity, Rules, Trust, UnverifiedBundle};
 use tokio::sync::{Mutex, Notify};
 
-pub use intake::{NotPermitted, Source};
+pub use intake::Source;
 pub use report::Report;
 
 use self::fleet::{Fleet, FleetSettings};

@@ -67,7 +67,10 @@ impl Records {
     }
 
     pub(super) async fn put_bundle(&mut self, bundle: &UnverifiedBundle) -> Result<()> {
-        let written = self.bundle.write(&self.parts, &bundle.to_archive()).await;
+        let archive = bundle.to_archive();
+        // Packed by us it may be past a limit, and a record that cannot be read stops every node.
+        UnverifiedBundle::read(&archive)?;
+        let written = self.bundle.write(&self.parts, &archive).await;
         written.context("cannot record the bundle in the key store")
     }
 

@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use kesbox_policy::{Trust, VerifiedBundle};
 use parking_lot::Mutex;
 
-use super::fleet::{Active, Fleet};
+use super::fleet::Fleet;
+use super::intake::Active;
 use crate::inert::Inert;
 use crate::wire::{BundleStatus, LoadedBundle};
 
@@ -117,7 +118,7 @@ impl Fault {
 }
 
 impl From<&Active> for LoadedBundle {
-    fn from(Active { verified, loaded_at }: &Active) -> Self {
+    fn from(Active { verified, loaded_at, .. }: &Active) -> Self {
         let manifest = verified.manifest();
         Self {
             digest: *verified.digest(),

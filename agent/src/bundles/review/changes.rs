@@ -104,6 +104,9 @@ fn gained(old: (&Standing, &Rules), new: (&Standing, &Rules)) -> Vec<Access> {
         (_, Standing::Root) => {
             vec![Access { operations: vec!["everything"], names: None, except: Vec::new() }]
         }
+        _ if old.0.policy(old.1).map(Policy::source) == new.0.policy(new.1).map(Policy::source) => {
+            Vec::new()
+        }
         _ => {
             let name = |op: Operation| op.path().trim_start_matches("/v1/").trim_end_matches('/');
             let gains = access_gained(old.0.policy(old.1), new.0.policy(new.1)).into_iter();
