@@ -45,7 +45,7 @@ pub(super) struct Fleet {
     pub health: Health,
     pub needs_sync: bool,
     /// Whether the key store has once shown the active bundle to be the last, and the blocks whole.
-    is_confirmed: bool,
+    pub is_confirmed: bool,
     own_bundle: Option<UnverifiedBundle>,
     own_blocks: Blocks,
 }
@@ -149,7 +149,7 @@ impl Fleet {
             Some(active) => self.rules_of(&active.verified, &self.blocks).unconfirmed(),
         };
         self.parts.rules.store(rules.into());
-        self.parts.report.store(Report::of(self, self.is_confirmed).into());
+        self.parts.report.store(Report::of(self).into());
     }
 
     pub(super) fn rules_of(&self, verified: &VerifiedBundle, blocks: &Blocks) -> Rules {

@@ -168,6 +168,8 @@ impl Fleet {
         }
         let active = Arc::new(Active::after(self.active.as_deref(), verified));
         (self.active, self.blocks) = (Some(active.clone()), blocks);
+        // Any other source has just been recorded, over the revision that was last read.
+        self.is_confirmed |= !matches!(source, Source::KeyStore);
         self.health.loads += 1;
         self.publish();
 

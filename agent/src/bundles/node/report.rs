@@ -74,9 +74,9 @@ impl Report {
         Self { not_serving, ..Self::default() }
     }
 
-    pub(super) fn of(fleet: &Fleet, is_confirmed: bool) -> Self {
+    pub(super) fn of(fleet: &Fleet) -> Self {
         let health = &fleet.health;
-        let not_serving = (!is_confirmed).then(|| {
+        let not_serving = (!fleet.is_confirmed).then(|| {
             let cause = health.record.0.as_deref().or(health.artifact.0.as_deref());
             format!("no valid bundle: {}", cause.unwrap_or("publish or push one"))
         });
