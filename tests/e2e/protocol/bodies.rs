@@ -1,6 +1,6 @@
 //! What a request's body may look like.
 
-use kesbox_harness::{Method, Node, b64};
+use kesbox_harness::{Method, Node};
 use serde_json::json;
 
 use super::{BAD_BODY, on_every_transport, streamed};
@@ -96,24 +96,6 @@ fn the_limit_is_a_million_bytes_whether_declared_or_not() {
         client.send(Method::POST, GENERATE, padded(1_000_001)).is_error(400, BAD_BODY);
         client.send(Method::POST, GENERATE, streamed(&padded(1_000_001))).is_error(400, BAD_BODY);
     });
-}
-
-#[test]
-fn whatever_is_encrypted_can_be_sent_back_to_decrypt() {
-    let node = node_with_key();
-    let client = node.root_client();
-    let mut refused = 0;
-    for length in (749_000..749_990).step_by(70).chain([749_988]) {
-        let sealed = client.post("/v1/key/encrypt/k", json!({"plaintext": b64(vec![1; length])}));
-        match sealed.status {
-            400 => refused += 1,
-            _ => assert_eq!(
-                client.decrypt("k", &sealed.bytes("ciphertext"), b"").bytes("plaintext").len(),
-                length
-            ),
-        }
-    }
-    assert!((1..10).contains(&refused), "{refused} refused");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 
-use kesbox_harness::{Client, Method, Node};
+use kesbox_harness::{Client, Etcd, Method, Node, Run, eventually_some};
 use serde_json::{Value, json};
 
 use super::{fields, on_every_transport};
@@ -30,6 +30,38 @@ fn version_readiness_and_status_have_the_fields_the_sdk_reads() {
             (&json!("linux"), &version.json()["version"])
         );
         assert!(status["arch"] == "amd64" || status["arch"] == "arm64", "{status}");
+    });
+}
+
+#[test]
+fn with_the_store_down_status_still_parses_and_no_key_is_called_absent() {
+    let (mut etcd, mut node) = (Etcd::cluster(1), Node::configured());
+    etcd.attach(&mut node).init().start();
+    let client = node.root_client();
+    client.create_key("k");
+    etcd.kill_all();
+
+    let status = eventually_some("status shows the outage", || {
+        Some(client.get("/v1/status").json())
+            .filter(|status| status["keystore_unreachable"] == true)
+    });
+    assert_eq!(
+        (&status["keystore_unavailable"], status.get("keystore_latency")),
+        (&json!(true), None)
+    );
+    assert!(node.cli(&["status", "--short"]).succeeds().ends_with("key store down\n"));
+    client.get("/v1/ready").is_error(504, "key store is not reachable");
+    // At once, since each waits for the store's timeout.
+    std::thread::scope(|scope| {
+        for (method, path, message) in [
+            (Method::POST, "/v1/key/generate/absent", "failed to read key"),
+            (Method::GET, "/v1/key/list/", "failed to list keys"),
+            (Method::POST, "/v1/key/create/new", "failed to create key"),
+            (Method::DELETE, "/v1/key/delete/k", "failed to delete key"),
+        ] {
+            let client = &client;
+            scope.spawn(move || client.send(method, path, "{}").is_error(502, message));
+        }
     });
 }
 
