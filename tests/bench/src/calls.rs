@@ -223,3 +223,28 @@ fn large_message() -> String {
     rand::fill(&mut message[..]);
     b64(message)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_unlike_the_sample_fails_the_check() {
+        let sample = || {
+            let expected = Expected::Exactly(br#"{"ciphertext":"AAAA"}"#.into());
+            Sample {
+                call: Call { path: "/".into(), body: Vec::new(), expected },
+                reply: Value::Null,
+            }
+        };
+        let (exact, like) = (sample().call, sample().like("ciphertext"));
+        for (reply, verdicts) in [
+            (r#"{"ciphertext":"AAAA"}"#, [true, true]),
+            (r#"{"ciphertext":"BBBB"}"#, [false, true]),
+            (r#"{"ciphertext":"BBB"}"#, [false, false]),
+            (r#"{"message":"refused"}"#, [false, false]),
+        ] {
+            assert_eq!([&exact, &like].map(|call| call.check(reply.as_bytes()).is_ok()), verdicts);
+        }
+    }
+}

@@ -39,7 +39,7 @@ struct Options {
     #[arg(long, value_delimiter = ',')]
     servers: Vec<Kind>,
 
-    /// The length of each run
+    /// The length of each run; from 10 on, the course of the memory is shown too
     #[arg(long, default_value_t = 1.0)]
     seconds: f64,
 
@@ -80,12 +80,18 @@ fn main() -> Result<()> {
     ensure!((0.05..=3600.0).contains(&options.seconds), "--seconds must be from 0.05 to 3600");
     let scenarios: Vec<_> = SCENARIOS.into_iter().filter(|s| options.selects(s.name)).collect();
 
+    system::end_children_on_panic();
     system::allow_many_connections()?;
     let cores = Cores::choose()?;
-    system::move_to(cores.server)?;
-    let servers =
-        servers::start(&options.kinds(&scenarios), options.crowd, options.external.as_ref())?;
-    system::move_to(cores.load)?;
+    let start = |takes_part: &dyn Fn(Kind) -> bool| {
+        let kinds: Vec<_> = options.kinds().into_iter().filter(|&kind| takes_part(kind)).collect();
+        system::move_to(cores.server)?;
+        let servers = servers::start(&kinds, options.crowd, options.external.as_ref());
+        system::move_to(cores.load).and(servers)
+    };
+    // Servers of their own: these have no freed memory to reuse, and leave none to the others.
+    let idle = idle_costs(&start(&|kind| options.selects(IDLE) && kind.holds_idle_connections())?)?;
+    let servers = start(&|kind| scenarios.iter().any(|&s| kind.version_of(s).is_some()))?;
 
     let mut transcript = String::new();
     let mut say = |text: &str| {
@@ -93,10 +99,7 @@ fn main() -> Result<()> {
         transcript.extend([text, "\n"]);
     };
     say(&options.method());
-    if options.selects(IDLE) {
-        // First, while the servers have no freed memory to reuse.
-        idle_costs(&servers)?.iter().for_each(|line| say(line));
-    }
+    idle.iter().for_each(|line| say(line));
     let (mut rows, mut warm) = (Vec::new(), WarmKeys::default());
     for (index, &scenario) in scenarios.iter().enumerate() {
         if index == 0 {
@@ -109,6 +112,7 @@ fn main() -> Result<()> {
     if !rows.is_empty() {
         say(&format!("\n{}", report::LEGEND));
     }
+    rows.iter().filter_map(Row::memory_trend).for_each(|line| say(&line));
     if let WarmKeys { requests: requests @ 1.., unwraps } = warm {
         say(&format!("\nHSM unwraps during kesbox's {requests} measured requests: {unwraps}."));
     }
@@ -125,18 +129,12 @@ impl Options {
         self.scenarios.is_empty() || self.scenarios.iter().any(|selected| selected == name)
     }
 
-    /// The chosen servers that have something to do.
-    fn kinds(&self, scenarios: &[Scenario]) -> Vec<Kind> {
-        let mut kinds = match (&self.servers[..], &self.external) {
+    fn kinds(&self) -> Vec<Kind> {
+        match (&self.servers[..], &self.external) {
             ([], None) => vec![Kind::Floor, Kind::Kesbox, Kind::Inline, Kind::Crowded, Kind::Vault],
             ([], Some(_)) => vec![Kind::Floor, Kind::External],
             (chosen, _) => chosen.to_vec(),
-        };
-        kinds.retain(|kind| {
-            scenarios.iter().any(|&scenario| kind.version_of(scenario).is_some())
-                || self.selects(IDLE) && kind.holds_idle_connections()
-        });
-        kinds
+        }
     }
 
     fn method(&self) -> String {
@@ -193,8 +191,7 @@ fn measure(
 }
 
 fn idle_costs(servers: &[Server]) -> Result<Vec<String>> {
-    let measurable =
-        |server: &&Server| server.kind.holds_idle_connections() && !server.endpoint.pids.is_empty();
+    let measurable = |server: &&Server| !server.endpoint.pids.is_empty();
     let describe = |server: &Server| {
         let load = server.load(Work::Generate)?.context("the server cannot generate")?;
         let [http1, http2] = load.idle_cost(IDLE_CONNECTIONS)?;

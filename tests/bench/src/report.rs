@@ -19,6 +19,7 @@ const HEADING: [&str; 10] = [
 ];
 const WIDTHS: [usize; 10] = [16, 8, 8, 7, 7, 10, 7, 7, 4, 8];
 const TEXT_COLUMNS: usize = 2;
+const SOAK: Duration = Duration::from_secs(10);
 
 pub const LEGEND: &str = "\
 CPU is the server's, HSM worker included, for each request or, in bulk, for each key. \"× floor\" \
@@ -39,6 +40,8 @@ pub struct Row {
     /// `None` for a server whose processes are unknown.
     pub cpu_micros: Option<f64>,
     cells: [String; 10],
+    /// The memory through the last round, if that was long enough to show a leak.
+    soak_kib: Option<[u64; 10]>,
 }
 
 /// One row for each server. A ratio is taken within each round, whose runs are seconds apart,
@@ -52,7 +55,7 @@ pub fn rows(scenario: &'static str, all: &[Runs]) -> Vec<Row> {
         let of = |figure: fn(&Sample) -> f64| median(runs.samples.iter().map(figure));
         let cpu_micros = median(runs.cpu_micros());
         let peak_kib =
-            runs.samples.iter().map(|sample| sample.peak_kib).max().filter(|&kib| kib > 0);
+            runs.samples.iter().flat_map(|sample| sample.peak_kib).max().filter(|&kib| kib > 0);
         let cells = [
             scenario.to_owned(),
             runs.server.to_string(),
@@ -66,7 +69,10 @@ pub fn rows(scenario: &'static str, all: &[Runs]) -> Vec<Row> {
                 .map_or("-".into(), |share| format!("{:.0}%", share * 100.0)),
             figure(peak_kib.map(|kib| kib as f64 / 1024.0)),
         ];
-        Row { scenario, server: runs.server, cpu_micros, cells }
+        let soak =
+            runs.samples.last().filter(|sample| sample.elapsed >= SOAK && peak_kib.is_some());
+        let soak_kib = soak.map(|sample| sample.peak_kib);
+        Row { scenario, server: runs.server, cpu_micros, cells, soak_kib }
     };
     all.iter().map(row).collect()
 }
@@ -83,6 +89,11 @@ pub fn heading() -> String {
 impl Row {
     pub fn line(&self) -> String {
         line(&self.cells)
+    }
+
+    pub fn memory_trend(&self) -> Option<String> {
+        let tenths = self.soak_kib?.map(|kib| figure(Some(kib as f64 / 1024.0))).join(", ");
+        Some(format!("\nMiB in each tenth of {} on {}: {tenths}.", self.scenario, self.server))
     }
 }
 
@@ -135,7 +146,7 @@ mod tests {
             cpu: Duration::from_millis(cpu),
             p50: Duration::from_micros(250),
             p99: Duration::from_millis(12),
-            peak_kib: cpu * 1024,
+            peak_kib: [cpu * 1024; 10],
         };
         Runs { server, items, samples: cpu_millis.map(sample).into() }
     }

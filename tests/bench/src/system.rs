@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{Signal, kill};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
@@ -35,6 +36,17 @@ pub fn move_to(core: usize) -> Result<()> {
     let mut only = CpuSet::new();
     only.set(core)?;
     Ok(sched_setaffinity(THIS_THREAD, &only)?)
+}
+
+/// A release build aborts on a panic, and so drops none of the servers that it started.
+pub fn end_children_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        for child in kesbox_harness::children_of(std::process::id()) {
+            let _ = kill(Pid::from_raw(child as i32), Signal::SIGKILL);
+        }
+    }));
 }
 
 pub fn allow_many_connections() -> Result<()> {

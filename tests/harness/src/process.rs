@@ -92,16 +92,8 @@ impl Daemon {
         self.child.0.id()
     }
 
-    /// The processes that any of its threads has started and not yet reaped.
     pub fn children(&self) -> Vec<u32> {
-        let parent = self.pid().to_string();
-        let child_at = |entry: fs::DirEntry| {
-            let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
-            // The program's name, in brackets, is followed by the state and the parent.
-            let is_ours = stat.rsplit_once(") ")?.1.split(' ').nth(1)? == parent;
-            entry.file_name().to_str()?.parse().ok().filter(|_| is_ours)
-        };
-        fs::read_dir("/proc").unwrap().flatten().filter_map(child_at).collect()
+        children_of(self.pid())
     }
 
     /// Standard output and standard error so far, interleaved.
@@ -161,6 +153,18 @@ impl Drop for Daemon {
             eprintln!("--- end of the log of {}\n{end}", self.command);
         }
     }
+}
+
+/// The processes that any thread of `parent` has started and not yet reaped.
+pub fn children_of(parent: u32) -> Vec<u32> {
+    let parent = parent.to_string();
+    let child_at = |entry: fs::DirEntry| {
+        let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
+        // The program's name, in brackets, is followed by the state and the parent.
+        let is_ours = stat.rsplit_once(") ")?.1.split(' ').nth(1)? == parent;
+        entry.file_name().to_str()?.parse().ok().filter(|_| is_ours)
+    };
+    fs::read_dir("/proc").unwrap().flatten().filter_map(child_at).collect()
 }
 
 struct Guard(Child);

@@ -52,7 +52,8 @@ pub struct Sample {
     pub cpu: Duration,
     pub p50: Duration,
     pub p99: Duration,
-    pub peak_kib: u64,
+    /// The highest resident memory in each tenth of the run.
+    pub peak_kib: [u64; 10],
 }
 
 /// Calls that are sent in turn, over and over, and the record of their replies.
@@ -140,10 +141,12 @@ impl Load {
         let pids = &self.endpoint.pids;
         sleep(WARM_UP).await;
         self.nanoseconds.borrow_mut().reset();
-        let (started, cpu_before, mut peak_kib) = (Instant::now(), system::cpu_time(pids)?, 0);
+        let (started, cpu_before, mut peak_kib) =
+            (Instant::now(), system::cpu_time(pids)?, [0; 10]);
         while started.elapsed() < duration || self.nanoseconds.borrow().is_empty() {
             sleep(MEMORY_SAMPLING).await;
-            peak_kib = peak_kib.max(system::resident_kib(pids)?);
+            let tenth = (started.elapsed().div_duration_f64(duration / 10) as usize).min(9);
+            peak_kib[tenth] = peak_kib[tenth].max(system::resident_kib(pids)?);
         }
         let (elapsed, cpu) = (started.elapsed(), system::cpu_time(pids)? - cpu_before);
         self.running.set(false);
