@@ -7,8 +7,11 @@ use serde::de::DeserializeOwned;
 
 use super::export::Extent;
 use super::source::{Part, Source};
-use crate::audit::format::batch::{BatchReader, Header, Kind, SIZE_LIMIT};
+use crate::audit::format::batch::{BatchReader, Header, Kind};
 use crate::audit::format::{Chain, Head, LogId};
+
+/// The most text that a checkpoint, a pruning or an export's opening may be.
+const NOTICE_LIMIT: usize = 64 << 10;
 
 pub struct Walk {
     pub chain: Chain,
@@ -85,7 +88,7 @@ impl Walk {
     /// Parses the loaded payload, which is a single line.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         let parse = || -> Result<T> {
-            Ok(serde_json::from_slice(&zstd::bulk::decompress(&self.frames, SIZE_LIMIT)?)?)
+            Ok(serde_json::from_slice(&zstd::bulk::decompress(&self.frames, NOTICE_LIMIT)?)?)
         };
         parse().with_context(|| format!("{}: a record cannot be read", self.place()))
     }

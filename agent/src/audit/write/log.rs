@@ -30,7 +30,7 @@ use crate::files::{self, MIB};
 const LONGEST_CHECKPOINT_INTERVAL: Duration = Duration::from_mins(5);
 /// How long shutdown waits for the disk, and then for the HSM.
 const LAST_FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
-const LAST_CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(2);
+const LAST_CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AuditSettings {

@@ -106,8 +106,7 @@ impl Key {
 fn ask_hsm(config: &Path) -> Result<Vec<u8>> {
     let mut config = Config::load(config)?;
     let hsm = crate::cli::hsm::start(config.hsms.swap_remove(0), &config.state)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    Ok(runtime.block_on(hsm.checkpoint_public_key())?)
+    Ok(crate::cli::store::runtime()?.block_on(hsm.checkpoint_public_key())?)
 }
 
 fn read_public_keys(path: &Path) -> Result<Vec<Vec<u8>>> {
