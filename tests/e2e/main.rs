@@ -1,6 +1,7 @@
 //! End-to-end tests: the real binary against real tokens, stores and clients.
 
 mod artifacts;
+mod audit;
 mod bundles;
 mod cli;
 mod config_files;

@@ -1,6 +1,6 @@
 //! Signers, signing, publishing and rotation, on real tokens, Vault and MinIO.
 
-mod office;
+pub mod office;
 mod publish;
 mod rotation;
 mod sign;

@@ -1,0 +1,41 @@
+//! The audit log of a real server, read through `kesbox audit`.
+
+mod commands;
+mod faults;
+mod provenance;
+
+use kesbox_harness::{Credentials, Node, Run, eventually_some};
+use serde_json::Value;
+
+/// A configured node, and a client that may use the keys `app-*`.
+fn node_with_app() -> (Node, Credentials) {
+    let mut node = Node::configured();
+    let app = node.pki.client();
+    node.policy("app", &["/v1/key/*/app-*"], &[], &[&app]).set("audit.checkpoint", "200ms");
+    (node, app)
+}
+
+fn show(node: &Node, filters: &[&str]) -> Vec<Value> {
+    json_lines(&node.local(&["audit", "show", "--json"]).args(filters).succeeds())
+}
+
+/// Waits until at least `count` records pass the filters.
+fn show_when(node: &Node, filters: &[&str], count: usize) -> Vec<Value> {
+    let enough = || Some(show(node, filters)).filter(|records| records.len() >= count);
+    eventually_some("the records are in the log", enough)
+}
+
+fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
+}
+
+/// How many requests the records stand for.
+fn requests_in(records: &[Value]) -> u64 {
+    records.iter().filter_map(|r| r["count"].as_u64().or(r.get("path").map(|_| 1))).sum()
+}
+
+/// Verifies the log with the HSM's key, and returns how many records are unsigned.
+fn verify(node: &Node) -> u64 {
+    let report = &json_lines(&node.local(&["audit", "verify", "--json"]).succeeds())[0];
+    report["chains"].as_array().unwrap().iter().map(|c| c["unsigned"].as_u64().unwrap()).sum()
+}
