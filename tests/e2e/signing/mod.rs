@@ -5,6 +5,7 @@ mod publish;
 mod rotation;
 mod sign;
 mod signers;
+mod under_load;
 mod vault;
 
 use std::fs;
