@@ -94,7 +94,7 @@ fn the_secondary_signs_only_after_a_passing_review() {
     let (bundle, cases) = (unsigned(&fleet, 1), fleet.path("cases.yaml"));
     fleet.sign(&fleet.primary, &bundle).succeeds();
     let mut sign = fleet.sign(&fleet.secondary, &bundle);
-    sign.arg("--cases").arg(&cases);
+    sign.args(["--store", &fleet.store, "--cases"]).arg(&cases);
     let case = |list| format!("{list}:\n  - {{identity: {APP}, path: /v1/key/generate/app-1}}\n");
 
     fs::write(&cases, case("must_deny")).unwrap();
