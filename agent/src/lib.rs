@@ -10,6 +10,8 @@ pub mod console;
 mod dev;
 pub mod files;
 pub mod inert;
+pub mod migrate;
+pub mod recovery;
 pub mod routes;
 pub mod server;
 pub mod signing;

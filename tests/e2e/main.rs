@@ -11,6 +11,8 @@ mod hsm_outages;
 mod limits;
 mod minio;
 mod protocol;
+mod migrate;
+mod recover;
 mod reload;
 mod signing;
 mod vault_client;

@@ -12,6 +12,7 @@ mod key;
 mod log;
 mod ls;
 mod metric;
+mod migrate;
 pub mod output;
 mod policy;
 mod progress;
@@ -80,6 +81,10 @@ enum Command {
     Backup(backup::Args),
     /// Check, restore or mend the key store
     Store(store::Args),
+    /// Copy the keys of a KES store, or translate its configuration
+    Migrate(migrate::Args),
+    /// Rebuild the store on a new HSM from a backup and the custodians' shares
+    Recover(Box<recover::Args>),
     /// Work with the HSM
     Hsm(hsm::Args),
     /// Print shell completions
@@ -116,6 +121,8 @@ impl Command {
             Self::Audit(command) => command.run(),
             Self::Backup(command) => command.run(),
             Self::Store(command) => command.run(),
+            Self::Migrate(command) => command.run(),
+            Self::Recover(command) => command.run(),
             Self::Hsm(command) => command.run(),
             Self::Completions { shell } => print_completions(shell),
         }

@@ -65,7 +65,7 @@ impl RecoveryKey {
         info.check_format()?;
         let mut points = BTreeMap::new();
         for share in shares {
-            check_share(info, share)?;
+            share.check(info)?;
             points.insert(share.number(), share.to_point());
         }
         let too_few = RecoveryError::TooFewShares { have: points.len(), need: info.threshold() };
@@ -112,15 +112,4 @@ fn check_custodians(custodians: &[Custodian], threshold: u8) -> Result<(), Recov
         }
     }
     Ok(())
-}
-
-fn check_share(info: &RecoveryInfo, share: &Share) -> Result<(), RecoveryError> {
-    let (number, found, expected) = (share.number(), share.recovery_key(), info.fingerprint());
-    if found != expected {
-        return Err(RecoveryError::OtherRecoveryKey { number, found, expected });
-    }
-    match usize::from(number).checked_sub(1).and_then(|index| info.holders.get(index)) {
-        Some(holder) if holder.share_digest == share.digest() => Ok(()),
-        _ => Err(RecoveryError::WrongShare(number)),
-    }
 }

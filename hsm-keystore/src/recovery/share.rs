@@ -4,7 +4,10 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zeroize::{Zeroize, ZeroizeOnDrop, Zeroizing};
 
-use super::{Custodian, FORMAT, Fingerprint, PrivateKey, RecoveryError, check_format, custodian};
+use super::{
+    Custodian, FORMAT, Fingerprint, PrivateKey, RecoveryError, RecoveryInfo, check_format,
+    custodian,
+};
 
 /// A decrypted share.
 #[derive(Serialize, Deserialize, Zeroize, ZeroizeOnDrop)]
@@ -47,6 +50,18 @@ impl Share {
         json.push(b'\n');
         let name = format!("share-{}-{}.age", hex::encode(&self.recovery_key.0[..4]), self.number);
         Ok(ShareFile { name, text: to.encrypt(&json)? })
+    }
+
+    /// Refuses a share that is not one of those issued for this recovery key.
+    pub fn check(&self, info: &RecoveryInfo) -> Result<(), RecoveryError> {
+        let (number, found, expected) = (self.number, self.recovery_key, info.fingerprint());
+        if found != expected {
+            return Err(RecoveryError::OtherRecoveryKey { number, found, expected });
+        }
+        match usize::from(number).checked_sub(1).and_then(|index| info.holders.get(index)) {
+            Some(holder) if holder.share_digest == self.digest() => Ok(()),
+            _ => Err(RecoveryError::WrongShare(number)),
+        }
     }
 
     pub fn number(&self) -> u8 {

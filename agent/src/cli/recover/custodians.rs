@@ -1,4 +1,4 @@
-//! Naming the custodians of a new recovery key, and writing out their shares.
+//! Naming the custodians of a new recovery key, at first and when they are replaced.
 
 use std::path::{Path, PathBuf};
 
@@ -6,7 +6,11 @@ use anyhow::{Context, Result};
 use kesbox_keystore::recovery::{Custodian, Kit, RecoveryError, Sealer};
 use zeroize::Zeroizing;
 
+use super::shares::ShareArgs;
+use crate::audit::{Action, Change};
 use crate::cli::output::{Inert, print_line};
+use crate::cli::progress::Progress;
+use crate::cli::store::{ConfigArg, Session};
 use crate::files::{self, Access};
 
 /// Far above any key or share: a post-quantum public key takes 2 KiB.
@@ -27,6 +31,46 @@ pub struct CustodianArgs {
     shares: PathBuf,
 }
 
+#[derive(clap::Args)]
+pub struct ReplaceArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+
+    #[command(flatten)]
+    present: ShareArgs,
+
+    #[command(flatten)]
+    new: CustodianArgs,
+}
+
+impl ReplaceArgs {
+    /// Without new custodians it seals to the present key, which finishes an interrupted run.
+    pub fn run(self) -> Result<()> {
+        let session = Session::open(&self.config.path)?;
+        // The survey proves that the header is authentic, so "no recovery key" can be believed.
+        let old = session.block_on(session.keystore.survey())?.copy.recovery()?;
+        let sealer = match &old {
+            None => self.new.issue()?,
+            Some(info) => match self.present.combine(info)? {
+                key if self.new.is_given() => self.new.issue_with(|to, k| key.successor(to, k))?,
+                key => key.sealer().clone(),
+            },
+        };
+        let change = Change::new(Action::Custodians)
+            .with("replaces", old.map(|info| info.fingerprint()))
+            .with("recovery", sealer.info());
+        let bar = Progress::new("keys");
+        let reseal = session.keystore.reseal(&sealer, move |at| bar.show(at.done, at.total));
+        let resealed = session.apply(change, reseal).context(
+            "not every key is sealed to the new recovery key; keep both sets of shares, and see \
+             `kesbox recover show` for the one that is in force",
+        )?;
+        let (names, fingerprint) = (resealed.names, sealer.info().fingerprint());
+        print_line(format_args!("All {names} keys are sealed to recovery key {fingerprint}."))?;
+        print_line("Take a new backup and rehearse with it. Older backups need the older shares.")
+    }
+}
+
 impl CustodianArgs {
     pub fn is_given(&self) -> bool {
         !self.keys.is_empty()
@@ -37,7 +81,7 @@ impl CustodianArgs {
         self.issue_with(Kit::new)
     }
 
-    pub(super) fn issue_with(
+    fn issue_with(
         &self,
         make: impl FnOnce(&[Custodian], u8) -> Result<Kit, RecoveryError>,
     ) -> Result<Sealer> {

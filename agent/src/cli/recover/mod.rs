@@ -1,5 +1,82 @@
 //! `kesbox recover`: everything that takes the custodians' shares.
 
+mod copy;
 mod custodians;
+mod shares;
 
-pub use custodians::CustodianArgs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use self::copy::CopyArgs;
+pub use self::custodians::CustodianArgs;
+use self::custodians::ReplaceArgs;
+use self::shares::{NewKeyArgs, ReleaseArgs, ShareArgs};
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+
+    #[command(flatten)]
+    copy: CopyArgs,
+
+    #[command(flatten)]
+    shares: ShareArgs,
+
+    /// The configuration file that names the new token and an empty key store
+    #[arg(long, value_name = "FILE", required = true)]
+    config: Option<PathBuf>,
+
+    /// Go on although some records cannot be recovered
+    #[arg(long)]
+    accept_damage: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Show who holds the shares for a backup or a store
+    Show(CopyArgs),
+    /// Make an age key pair, to which custodians can release their shares, and print its public key
+    NewKey(NewKeyArgs),
+    /// On a custodian's own machine: print their share, encrypted to the recovering machine
+    Release(ReleaseArgs),
+    /// Prove that the shares open every key, and change nothing
+    Rehearse {
+        #[command(flatten)]
+        copy: CopyArgs,
+        #[command(flatten)]
+        shares: ShareArgs,
+    },
+    /// Write the keys out, unencrypted, as a KES fs store
+    Export {
+        #[command(flatten)]
+        copy: CopyArgs,
+        #[command(flatten)]
+        shares: ShareArgs,
+        /// The folder to create
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+    /// Replace the custodians and the recovery key of a working store
+    Custodians(ReplaceArgs),
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        kesbox_keystore::secret::harden_process()?;
+        match self.command {
+            None => {
+                let config = self.config.context("give --config")?;
+                self.copy.open(&self.shares)?.rebuild(&config, self.accept_damage)
+            }
+            Some(Command::Show(copy)) => copy.show(),
+            Some(Command::NewKey(args)) => args.run(),
+            Some(Command::Release(args)) => args.run(),
+            Some(Command::Rehearse { copy, shares }) => copy.open(&shares)?.rehearse(),
+            Some(Command::Export { copy, shares, out }) => copy.open(&shares)?.export(&out),
+            Some(Command::Custodians(args)) => args.run(),
+        }
+    }
+}

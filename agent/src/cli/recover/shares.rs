@@ -1,0 +1,96 @@
+//! Getting shares from their custodians to the machine that recovers.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use kesbox_keystore::recovery::{Custodian, PrivateKey, RecoveryInfo, RecoveryKey, Share};
+use zeroize::Zeroizing;
+
+use super::custodians::{FILE_LIMIT, read_public_key};
+use crate::cli::output::{print_line, print_raw};
+use crate::files::{self, Access};
+
+#[derive(clap::Args)]
+pub struct ShareArgs {
+    /// Share files, as they were issued or released
+    #[arg(long = "share", value_name = "FILE", num_args = 1..)]
+    files: Vec<PathBuf>,
+
+    /// Private keys that open the shares: age identity files or SSH keys
+    #[arg(long = "identity", value_name = "FILE", num_args = 1..)]
+    identities: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct NewKeyArgs {
+    /// Where to write the private key. Delete it when the recovery is done
+    file: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct ReleaseArgs {
+    /// Your share
+    share: PathBuf,
+
+    /// Your private key: an age identity file or an SSH key
+    #[arg(long, value_name = "FILE")]
+    identity: PathBuf,
+
+    /// The public key that `kesbox recover new-key` printed on the recovering machine
+    #[arg(long, value_name = "KEY")]
+    to: String,
+}
+
+impl ShareArgs {
+    pub fn is_given(&self) -> bool {
+        !self.files.is_empty()
+    }
+
+    pub fn combine(&self, info: &RecoveryInfo) -> Result<RecoveryKey> {
+        ensure!(
+            self.is_given() && !self.identities.is_empty(),
+            "give {} shares with --share, and the private keys that open them with --identity",
+            info.threshold()
+        );
+        let keys = self.identities.iter().map(|path| read_private_key(path));
+        let keys = keys.collect::<Result<Vec<_>>>()?;
+        let read = |path: &PathBuf| {
+            let share = read_share(path, &keys)?;
+            share.check(info).with_context(|| path.display().to_string())?;
+            Ok(share)
+        };
+        let shares = self.files.iter().map(read).collect::<Result<Vec<_>>>()?;
+        Ok(RecoveryKey::combine(info, &shares)?)
+    }
+}
+
+impl NewKeyArgs {
+    pub fn run(self) -> Result<()> {
+        ensure!(!self.file.exists(), "{} exists already; give a new name", self.file.display());
+        let (private, public) = Custodian::generate();
+        files::write(&self.file, private.as_bytes(), Access::Owner)?;
+        print_line(public)
+    }
+}
+
+impl ReleaseArgs {
+    pub fn run(self) -> Result<()> {
+        let to = read_public_key(&self.to).context("--to")?;
+        let share = read_share(&self.share, &[read_private_key(&self.identity)?])?;
+        print_raw(share.encrypt(&to)?.text.as_bytes())?;
+        let (number, recovery_key) = (share.number(), share.recovery_key());
+        eprintln!("Released share {number} of recovery key {recovery_key} to {to}.");
+        Ok(())
+    }
+}
+
+fn read_share(path: &Path, keys: &[PrivateKey]) -> Result<Share> {
+    Share::decrypt(&files::read(path, FILE_LIMIT)?, keys)
+        .with_context(|| path.display().to_string())
+}
+
+fn read_private_key(path: &Path) -> Result<PrivateKey> {
+    let text = Zeroizing::new(files::read_text(path, FILE_LIMIT)?);
+    let ask = || rpassword::prompt_password(format!("Passphrase of {}: ", path.display())).ok();
+    PrivateKey::parse(&text, ask).with_context(|| path.display().to_string())
+}

@@ -1,0 +1,131 @@
+//! Moving the keys, a batch at a time, and accounting for every entry of the source.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+use globset::GlobMatcher;
+use kesbox_keystore::kes_file::{self, KesKey};
+use kesbox_keystore::{KeyError, Moved};
+use kesbox_policy::{Quoted, is_valid_name};
+use serde::Serialize;
+
+use super::source::{Entry, Source};
+
+/// How many keys are in memory at once.
+const BATCH: usize = 500;
+
+const NAME_RULE: &str = "a name takes 1 to 80 of A-Z a-z 0-9 _ -, and cannot begin or end with -";
+
+/// Which entries to move, and under what names.
+#[derive(Default)]
+pub struct Selection {
+    pub only: Option<GlobMatcher>,
+    pub skip: BTreeSet<String>,
+    /// A ciphertext does not depend on its key's name, so a key can move to another.
+    pub rename: BTreeMap<String, String>,
+}
+
+/// Stores keys and says what became of each, as `Keystore::migrate_keys` does.
+pub type Target<'a> = dyn FnMut(Vec<(String, KesKey)>) -> Result<Vec<Result<Moved, KeyError>>> + 'a;
+
+/// Each entry of the source is in exactly one of the fields after `entries`.
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub entries: usize,
+    /// Left out by the selection.
+    pub skipped: usize,
+    /// Valid keys that a dry run found.
+    pub readable: usize,
+    pub added: usize,
+    pub already_there: usize,
+    /// Moved earlier and deleted in kesbox since. They stay deleted.
+    pub deleted_since: Vec<String>,
+    /// The reason for each, by its name in the source.
+    pub not_moved: BTreeMap<String, String>,
+}
+
+/// Moves the selected keys; without a target, only reads and checks them.
+///
+/// `progress` is told how many entries are done, and of how many.
+pub fn move_keys(
+    source: &mut dyn Source,
+    selection: &Selection,
+    mut target: Option<&mut Target>,
+    progress: impl Fn(usize, usize),
+) -> Result<Report> {
+    let all = BTreeSet::from_iter(source.names()?);
+    // An empty listing is also what a wrong prefix or K/V version gives.
+    ensure!(!all.is_empty(), "{source} holds no keys; check that this is the store that KES uses");
+    let names = selection.apply(&all)?;
+    let mut report =
+        Report { entries: all.len(), skipped: all.len() - names.len(), ..Report::default() };
+
+    for (index, batch) in names.chunks(BATCH).enumerate() {
+        progress(index * BATCH, names.len());
+        let (mut old_names, mut keys) = (Vec::new(), Vec::new());
+        for (name, entry) in batch.iter().zip(source.read(batch)?) {
+            match checked(selection.new_name(name), entry) {
+                Ok(key) => {
+                    old_names.push(name);
+                    keys.push(key);
+                }
+                Err(reason) => report.refuse(name, format!("{reason:#}")),
+            }
+        }
+        match &mut target {
+            Some(target) => {
+                let outcomes = old_names.into_iter().zip(target(keys)?);
+                outcomes.for_each(|(name, outcome)| report.count(name, outcome));
+            }
+            None => report.readable += keys.len(),
+        }
+    }
+    Ok(report)
+}
+
+fn checked(name: &str, entry: Entry) -> Result<(String, KesKey)> {
+    let key = kes_file::parse(&entry?)?;
+    ensure!(is_valid_name(name), "it is a key, but {NAME_RULE}; move it with --rename OLD=NEW");
+    Ok((name.to_owned(), key))
+}
+
+impl Selection {
+    fn apply(&self, all: &BTreeSet<String>) -> Result<Vec<String>> {
+        let mut taken = BTreeSet::new();
+        for (old, new) in &self.rename {
+            let (from, to) = (Quoted(old), Quoted(new));
+            ensure!(all.contains(old), "cannot rename {from}: the source has no such entry");
+            ensure!(is_valid_name(new), "cannot rename {from} to {to}: {NAME_RULE}");
+            let is_free = !all.contains(new) && taken.insert(new);
+            ensure!(is_free, "cannot rename {from} to {to}: another key has that name");
+        }
+        let is_wanted = |name: &&String| {
+            !self.skip.contains(*name) && self.only.as_ref().is_none_or(|only| only.is_match(name))
+        };
+        let names: Vec<_> = all.iter().filter(is_wanted).cloned().collect();
+        ensure!(!names.is_empty(), "none of the source's {} entries is selected", all.len());
+        Ok(names)
+    }
+
+    fn new_name<'a>(&'a self, name: &'a str) -> &'a str {
+        self.rename.get(name).map_or(name, String::as_str)
+    }
+}
+
+impl Report {
+    fn count(&mut self, name: &str, outcome: Result<Moved, KeyError>) {
+        const DIFFERENT: &str = "kesbox has other key material under this name; to keep both, \
+            delete the name in kesbox, migrate again and restore it";
+        match outcome {
+            Ok(Moved::Added) => self.added += 1,
+            Ok(Moved::Present) => self.already_there += 1,
+            Ok(Moved::PresentButDeleted) => self.deleted_since.push(name.to_owned()),
+            Ok(Moved::Different) => self.refuse(name, DIFFERENT.into()),
+            Err(error) => self.refuse(name, error.to_string()),
+        }
+    }
+
+    fn refuse(&mut self, name: &str, reason: String) {
+        self.not_moved.insert(name.to_owned(), reason);
+    }
+}

@@ -1,0 +1,44 @@
+//! Opening every seal of a copy, to learn what it would give back.
+
+use kesbox_keystore::{Progress, Unsealed, Version};
+
+#[derive(Default)]
+pub struct Inventory {
+    /// Names with at least one version, deleted ones included.
+    pub keys: usize,
+    pub versions: usize,
+    /// What the copy should hold and cannot give back.
+    pub faults: Vec<String>,
+}
+
+impl Inventory {
+    pub fn of(copy: &Unsealed, progress: impl Fn(Progress)) -> Self {
+        let ignore = |_: &str, _: &[Version]| Ok::<_, std::convert::Infallible>(());
+        let Ok(inventory) = Self::visiting(copy, progress, ignore);
+        inventory
+    }
+
+    /// Also hands each name's versions, oldest first, to `visit`.
+    pub(super) fn visiting<E>(
+        copy: &Unsealed,
+        progress: impl Fn(Progress),
+        mut visit: impl FnMut(&str, &[Version]) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let mut inventory = Self::default();
+        inventory.faults.extend(copy.losses().iter().map(ToString::to_string));
+        inventory.faults.extend(copy.document_faults().map(ToString::to_string));
+        let names = copy.names();
+        for (done, name) in names.iter().enumerate() {
+            progress(Progress { done, total: names.len() });
+            match copy.versions(name) {
+                Ok(versions) => {
+                    inventory.keys += usize::from(!versions.is_empty());
+                    inventory.versions += versions.len();
+                    visit(name, &versions)?;
+                }
+                Err(fault) => inventory.faults.push(fault.to_string()),
+            }
+        }
+        Ok(inventory)
+    }
+}

@@ -1,0 +1,125 @@
+//! Moving keys out of the real Vault, logged in with a role that can only read.
+
+use kesbox_harness::{Method, Node, Pki, Run, Vault, b64, vectors};
+use serde_json::{Value, json};
+
+use super::{Kes, assert_serves_the_vectors, files_in, report, vector_entry};
+
+const READ_ONLY: &str = r#"
+    path "kv/*" { capabilities = ["read", "list"] }
+    path "other/*" { capabilities = ["read", "list"] }
+    path "transit/decrypt/kes" { capabilities = ["update"] }
+"#;
+
+/// The `approle` section for a new role.
+fn approle(vault: &Vault, token_uses: u32) -> Value {
+    vault.post("sys/policies/acl/kes", json!({"policy": READ_ONLY}));
+    vault.post("sys/auth/approle", json!({"type": "approle"}));
+    vault.post(
+        "auth/approle/role/kes",
+        json!({"token_policies": "kes", "token_num_uses": token_uses}),
+    );
+    json!({
+        "id": vault.get("auth/approle/role/kes/role-id")["data"]["role_id"],
+        "secret": vault.post("auth/approle/role/kes/secret-id", json!({}))["data"]["secret_id"],
+    })
+}
+
+fn kes(vault: &Vault, mut settings: Value) -> Kes {
+    settings["endpoint"] = vault.url().into();
+    Kes::with_config(&json!({"keystore": {"vault": settings}}).to_string())
+}
+
+fn assert_moves_the_vectors(kes: &Kes) {
+    let node = Node::running();
+    assert_eq!(report(&mut kes.migrate_to(&node), 0)["added"], 12);
+    assert_serves_the_vectors(&node.root_client());
+}
+
+#[test]
+fn from_kv_v1_over_mutual_tls() {
+    let pki = std::sync::Arc::new(Pki::create());
+    let (vault, client) = (Vault::with_tls(pki.clone()), pki.client());
+    vault.mount("kv", "kv");
+    for (name, entry) in files_in(&vectors::keystore()) {
+        vault.post(&format!("kv/{name}"), json!({&name: entry}));
+    }
+    let tls = json!({"ca": pki.ca_file(), "cert": client.cert_file, "key": client.key_file});
+    assert_moves_the_vectors(&kes(&vault, json!({"approle": approle(&vault, 0), "tls": tls})));
+}
+
+#[test]
+fn from_kv_v2_with_transit_wrapped_and_plain_entries() {
+    let vault = Vault::running();
+    vault.mount("other", "kv-v2");
+    vault.mount("transit", "transit");
+    vault.post("transit/keys/kes", json!({}));
+    kesbox_harness::eventually("K/V v2 is ready", || {
+        vault.send(&vault.root_token, Method::GET, "other/config", Value::Null).0 == 200
+    });
+    for (name, mut entry) in files_in(&vectors::keystore()) {
+        if name != "legacy-aes" {
+            let reply = vault.post("transit/encrypt/kes", json!({"plaintext": b64(&entry)}));
+            entry = reply["data"]["ciphertext"].as_str().unwrap().into();
+            vault.post("transit/keys/kes/rotate", json!({}));
+        }
+        vault.post(&format!("other/data/team/kes/{name}"), json!({"data": {&name: entry}}));
+    }
+    // KES reads version 1, whatever has been written over it.
+    let overwritten = json!({"data": {"created": vector_entry("declared")}});
+    vault.post("other/data/team/kes/created", overwritten);
+
+    let mut settings = json!({"engine": "other", "version": "v2", "prefix": "team/kes", "approle": approle(&vault, 0)});
+    let result = report(&mut kes(&vault, settings.clone()).command(&["--dry-run", "--json"]), 1);
+    assert_eq!(result["readable"], 1);
+    assert!(result["not_moved"]["created"].as_str().unwrap().contains("transit.key"));
+
+    settings["transit"] = json!({"key": "kes"});
+    let kes = kes(&vault, settings);
+    assert_moves_the_vectors(&kes);
+
+    vault.send(&vault.root_token, Method::DELETE, "other/data/team/kes/declared", Value::Null);
+    let result = report(&mut kes.command(&["--dry-run", "--json"]), 1);
+    assert!(result["not_moved"]["declared"].as_str().unwrap().contains("deleted"), "{result}");
+}
+
+#[test]
+fn faults_in_vault_are_named() {
+    let vault = Vault::running();
+    vault.mount("kv", "kv");
+    vault.post("kv/good", json!({"good": vector_entry("created")}));
+    vault.post("kv/foreign", json!({"password": "hunter2"}));
+    vault.post("kv/nested/key", json!({"key": vector_entry("created")}));
+    let dry_run = |settings: Value| {
+        let kes = kes(&vault, settings);
+        kes.command(&["--dry-run"]).env("VAULT_TOKEN", &vault.root_token).run()
+    };
+
+    let printed = dry_run(json!({})).stdout;
+    assert!(printed.contains("\"foreign\" is not moved: the secret has no field"), "{printed}");
+    assert!(
+        printed.contains("\"nested/\" is not moved: it is a folder")
+            && !printed.contains("hunter2")
+    );
+    assert!(dry_run(json!({"prefix": "typo"})).failure().contains("holds no keys"));
+    assert!(dry_run(json!({"version": "v2"})).failure().contains("holds no keys"));
+    assert!(dry_run(json!({"engine": "typo"})).failure().contains("cannot list"));
+    assert!(kes(&vault, json!({})).command(&["--dry-run"]).fails().contains("VAULT_TOKEN"));
+
+    let mut login = approle(&vault, 0);
+    login["secret"] = "wrong-secret".into();
+    let refusal = dry_run(json!({"approle": login})).failure();
+    assert!(refusal.contains("cannot log in") && !refusal.contains("wrong-secret"));
+}
+
+#[test]
+fn a_token_that_runs_out_is_replaced() {
+    let vault = Vault::running();
+    vault.mount("kv", "kv");
+    for (name, entry) in files_in(&vectors::keystore()) {
+        vault.post(&format!("kv/{name}"), json!({&name: entry}));
+    }
+    // The listing takes one use, which leaves too few for the twelve keys.
+    let kes = kes(&vault, json!({"approle": approle(&vault, 12)}));
+    assert_eq!(report(&mut kes.command(&["--dry-run", "--json"]), 0)["readable"], 12);
+}

@@ -1,0 +1,52 @@
+//! Replacing the custodians of a serving store.
+
+use kesbox_harness::{Load, Node, Run};
+
+use super::{Custodians, back_up, lose_the_token};
+
+#[test]
+fn new_custodians_take_over_and_the_old_shares_open_nothing_new() {
+    let mut node = Node::configured();
+    let (old, new) = (Custodians::of(&node), Custodians::create());
+    let client = node.start().root_client();
+    client.create_key("before");
+    client.create_key("deleted");
+    client.delete("/v1/key/delete/deleted").ok();
+    let key = client.generate("before", b"");
+    let old_backup = back_up(&node, "old");
+    let replace = |present: &[usize]| {
+        let mut command = node.local(&["recover", "custodians"]);
+        new.appoint(old.present(&mut command, present)).run()
+    };
+
+    assert!(replace(&[]).failure().contains("give 2 shares"));
+    assert!(replace(&[3]).failure().contains("2 different shares are needed"));
+    let load = Load::round_trips(node.root_client(), "before");
+    load.wait_for_rounds(1);
+    assert!(replace(&[2, 3]).success().contains("All 2 keys are sealed"));
+    load.finish().assert_no_failures();
+    client.create_key("after");
+    // This is how an interrupted replacement is finished.
+    new.present(&mut node.local(&["recover", "custodians"]), &[1, 2]).succeeds();
+
+    let backup = back_up(&node, "new");
+    assert!(old.rehearse(&backup, &[1, 2, 3]).fails().contains("belongs to recovery key"));
+    old.rehearse(&old_backup, &[1, 2]).succeeds();
+    assert!(node.local(&["audit", "show", "--json"]).succeeds().contains("\"custodians\""));
+
+    let mut rebuilt = lose_the_token(&mut node);
+    assert!(new.recover(&backup, &rebuilt).succeeds().contains("3 keys"));
+    let opened = rebuilt.start().root_client().decrypt("before", &key.ciphertext, b"");
+    assert_eq!(opened.bytes("plaintext"), key.plaintext);
+}
+
+#[test]
+fn a_store_without_a_recovery_key_can_be_given_one() {
+    let (node, people) = (Node::running(), Custodians::create());
+    node.root_client().create_key("key");
+    let show = node.command(&["recover", "show", "--store", "config.yml"]).fails();
+    assert!(show.contains("--no-recovery"));
+
+    people.appoint(&mut node.local(&["recover", "custodians"])).succeeds();
+    assert!(people.rehearse(&back_up(&node, "backup"), &[1, 2]).succeeds().contains("1 versions"));
+}
