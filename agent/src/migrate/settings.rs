@@ -84,6 +84,13 @@ impl Equivalent {
     fn translate(mut kes: Settings, facts: &KesFacts) -> Result<Self> {
         let mut notes = Vec::new();
         let matching = if facts.old_kes { Matching::Glob } else { Matching::Prefix };
+        if !facts.old_kes {
+            notes.push(
+                "the file is read as KES from 2023-11-09 reads it; an older release grants less \
+                 with the same file, so for one of those add --old-kes or --auth"
+                    .into(),
+            );
+        }
         let mut policy = BTreeMap::new();
         for (name, source) in kes.policy.iter() {
             policy.insert(name.clone(), rules::translate(name, source, matching, &mut notes)?);

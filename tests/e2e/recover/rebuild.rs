@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kesbox_harness::{Fleet, Node, Run, Token, eventually, kesbox};
+use kesbox_harness::{Etcd, Fleet, Node, Run, Token, eventually, kesbox, repository};
 use serde_json::json;
 
 use super::{Custodians, back_up, lose_the_token};
@@ -141,4 +141,17 @@ fn a_rehearsal_needs_no_token_and_changes_nothing() {
 
     let shown = node.command(&["recover", "show", "--backup", "backup"]).succeeds();
     assert!(shown.contains("2 of 3") && shown.contains("ssh-ed25519 "), "{shown}");
+}
+
+/// The files are never regenerated: they stand for the ones in people's safes. The backup holds
+/// the keys of the KES vectors, so the private key beside it protects nothing.
+#[test]
+fn a_backup_and_shares_from_release_0_1_still_recover_even_into_etcd() {
+    let (etcd, mut node) = (Etcd::cluster(1), Node::configured());
+    etcd.attach(&mut node);
+    let files =
+        ["--backup", "keys.backup", "--share", "1.age", "2.age", "--identity", "test-only.key"];
+    let mut recover = node.local(&["recover"]);
+    recover.args(files).current_dir(repository().join("tests/e2e/recover/release-0.1")).succeeds();
+    assert_serves_the_vectors(&node.start().root_client());
 }

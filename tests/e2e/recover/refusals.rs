@@ -102,7 +102,7 @@ fn damaged_and_missing_records_are_listed_and_the_rest_can_be_had() {
 
     let refused = recover(&[]);
     assert!(
-        refused.stdout.contains("\"declared\"") && refused.stdout.contains("\"created\""),
+        refused.stdout.contains("\"declared\"") && refused.stdout.contains("live/created"),
         "{refused:?}"
     );
     assert!(refused.failure().contains("2 of the store's records cannot be recovered"));

@@ -11,7 +11,8 @@ use anyhow::{Context, Result};
 use self::copy::CopyArgs;
 pub use self::custodians::CustodianArgs;
 use self::custodians::ReplaceArgs;
-use self::shares::{NewKeyArgs, ReleaseArgs, ShareArgs};
+pub use self::shares::ShareArgs;
+use self::shares::{NewKeyArgs, ReleaseArgs};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
