@@ -1,5 +1,6 @@
 //! The `kesbox` program: server, audit log, command line and its client.
 
+pub mod appliance;
 pub mod artifacts;
 pub mod audit;
 pub mod bundles;

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod appliance;
 mod audit;
 mod backup;
 pub mod bundle;
@@ -87,6 +88,12 @@ enum Command {
     Recover(Box<recover::Args>),
     /// Work with the HSM
     Hsm(hsm::Args),
+    /// Enrol, configure and update an appliance
+    #[command(subcommand)]
+    Appliance(appliance::ApplianceCommand),
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { folder: std::path::PathBuf },
     /// Print shell completions
     Completions { shell: Option<Shell> },
 }
@@ -124,6 +131,8 @@ impl Command {
             Self::Migrate(command) => command.run(),
             Self::Recover(command) => command.run(),
             Self::Hsm(command) => command.run(),
+            Self::Appliance(command) => command.run(),
+            Self::Manual { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
             Self::Completions { shell } => print_completions(shell),
         }
     }

@@ -27,17 +27,8 @@ pub struct ConnectionArgs {
     #[arg(short, long, value_name = "ADDRESS")]
     server: Option<String>,
 
-    /// API key; other users can see arguments, so prefer the variable [env: MINIO_KES_API_KEY]
-    #[arg(short, long, value_name = "KEY", conflicts_with_all = ["client_cert", "client_key"])]
-    api_key: Option<String>,
-
-    /// Client certificate, instead of an API key [env: MINIO_KES_CERT_FILE]
-    #[arg(long, value_name = "FILE", requires = "client_key")]
-    client_cert: Option<PathBuf>,
-
-    /// Private key of the client certificate [env: MINIO_KES_KEY_FILE]
-    #[arg(long, value_name = "FILE", requires = "client_cert")]
-    client_key: Option<PathBuf>,
+    #[command(flatten)]
+    credentials: CredentialArgs,
 
     /// Trust only the CAs in this file or folder, not the system's [env: KESBOX_CA]
     #[arg(long, value_name = "PATH", conflicts_with = "insecure")]
@@ -52,6 +43,21 @@ pub struct ConnectionArgs {
     enclave: Option<String>,
 }
 
+#[derive(clap::Args)]
+pub struct CredentialArgs {
+    /// API key; other users can see arguments, so prefer the variable [env: MINIO_KES_API_KEY]
+    #[arg(short, long, value_name = "KEY", conflicts_with_all = ["client_cert", "client_key"])]
+    api_key: Option<String>,
+
+    /// Client certificate, instead of an API key [env: MINIO_KES_CERT_FILE]
+    #[arg(long, value_name = "FILE", requires = "client_key")]
+    client_cert: Option<PathBuf>,
+
+    /// Private key of the client certificate [env: MINIO_KES_KEY_FILE]
+    #[arg(long, value_name = "FILE", requires = "client_cert")]
+    client_key: Option<PathBuf>,
+}
+
 impl ConnectionArgs {
     /// Reads the credentials. The connection itself opens with the first request.
     pub fn connect(&self) -> Result<Client> {
@@ -60,7 +66,7 @@ impl ConnectionArgs {
             (None, Some((name, list))) => parse_servers(&list).context(name)?,
             (None, None) => parse_servers(DEFAULT_SERVER)?,
         };
-        let credentials = self.credentials()?;
+        let credentials = self.credentials.read()?;
         let trust = match (self.insecure, self.ca.as_deref(), variable(CA)?) {
             (true, ..) => Trust::Anyone,
             (_, None, Some((name, path))) => {
@@ -70,9 +76,17 @@ impl ConnectionArgs {
         };
         Client::new(servers, trust.into_tls(&credentials)?, credentials.identity)
     }
+}
+
+impl CredentialArgs {
+    /// Accepts any server that holds its certificate's key. The caller must compare that key with
+    /// the one it expects before it sends anything.
+    pub fn tls_for_a_pinned_server(&self) -> Result<rustls::ClientConfig> {
+        Trust::Anyone.into_tls(&self.read()?)
+    }
 
     /// Flags replace all of the variables, so the two are never mixed.
-    fn credentials(&self) -> Result<Credentials> {
+    fn read(&self) -> Result<Credentials> {
         if let Some(key) = &self.api_key {
             return Credentials::from_api_key(&key.parse().context("--api-key")?);
         }

@@ -27,6 +27,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::node::Node;
 use self::reload::Reloader;
 use self::transport::Cores;
+pub(crate) use self::transport::Lobby;
 use crate::config::Overrides;
 use crate::console::{self, Console};
 

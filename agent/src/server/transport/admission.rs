@@ -50,7 +50,7 @@ impl Admission {
 
 /// A room that always has a seat: when it is full, the address with the most seats loses its
 /// oldest. So those who only hold connections open cannot keep a newcomer out.
-pub(super) struct Lobby(Arc<Mutex<Seats>>);
+pub(crate) struct Lobby(Arc<Mutex<Seats>>);
 
 struct Seats {
     by_address: BTreeMap<IpAddr, BTreeMap<u64, oneshot::Sender<()>>>,
@@ -59,7 +59,7 @@ struct Seats {
     arrivals: u64,
 }
 
-pub(super) struct Seat {
+pub(crate) struct Seat {
     seats: Arc<Mutex<Seats>>,
     address: IpAddr,
     arrival: u64,
@@ -67,12 +67,12 @@ pub(super) struct Seat {
 }
 
 impl Lobby {
-    fn new(capacity: usize) -> Self {
+    pub(crate) fn new(capacity: usize) -> Self {
         let seats = Seats { by_address: BTreeMap::new(), occupied: 0, capacity, arrivals: 0 };
         Self(Arc::new(Mutex::new(seats)))
     }
 
-    pub(super) fn enter(&self, address: IpAddr) -> Seat {
+    pub(crate) fn enter(&self, address: IpAddr) -> Seat {
         let mut seats = self.0.lock();
         if seats.occupied == seats.capacity {
             seats.evict();
@@ -106,7 +106,7 @@ impl Seats {
 }
 
 impl Seat {
-    pub(super) async fn evicted(&mut self) {
+    pub(crate) async fn evicted(&mut self) {
         let _ = (&mut self.evicted).await;
     }
 }

@@ -8,6 +8,7 @@ mod http1;
 mod http2;
 
 pub(super) use admission::Admission;
+pub(crate) use admission::Lobby;
 pub(super) use body::RequestBody;
 pub(super) use connection::Connection;
 pub(super) use cores::Cores;

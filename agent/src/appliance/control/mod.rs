@@ -1,0 +1,250 @@
+//! The part of an appliance that runs as root: it opens the disk, puts settings in force,
+//! installs updates and starts everything else.
+
+mod console;
+mod enrol;
+mod install;
+mod state;
+mod status;
+mod trial;
+mod update;
+
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kesbox_policy::{Expected, Identity, MAX_ARCHIVE_SIZE, UnverifiedBundle, VerifiedBundle};
+use parking_lot::{Mutex, MutexGuard};
+use sd_notify::NotifyState;
+use tokio::sync::Semaphore;
+use zeroize::Zeroizing;
+
+use self::install::Installer;
+use self::state::State;
+use self::trial::Trial;
+use super::channel::Channel;
+use super::disk_recovery::{self, SealedDiskKey};
+use super::protocol::{Change, Code, Fingerprint, Request};
+use super::settings::Settings;
+use super::{CONTROL_SOCKET, system};
+use crate::console::Console;
+use crate::inert::Inert;
+
+const CONVERSATIONS: usize = 16;
+const IDLE_TIME: Duration = Duration::from_mins(5);
+
+struct Control {
+    /// The encrypted state, or why it is locked.
+    state: Result<State, String>,
+    fingerprint: Fingerprint,
+    code: Code,
+    view: Mutex<View>,
+    /// Held for the whole of any change, so that they come one at a time.
+    changing: Mutex<Installer>,
+    is_rebooting: AtomicBool,
+}
+
+#[derive(Clone, Default)]
+struct View {
+    /// Absent until the appliance is enrolled.
+    confirmed: Option<Arc<Settings>>,
+    /// Kept only in memory, so that a crash or a power cut undoes it too.
+    trial: Option<Arc<Trial>>,
+    undone: Option<String>,
+}
+
+struct Caller {
+    identity: Identity,
+    connected: Instant,
+}
+
+/// Brings the appliance up and serves the gateway for ever.
+pub fn run() -> Result<()> {
+    system::version()?;
+    kesbox_keystore::secret::harden_process()?;
+    let _console = Console::install()?;
+
+    let (state, confirmed) = match State::open() {
+        Ok((state, settings)) => (Ok(state), settings.map(Arc::new)),
+        Err(error) => {
+            tracing::error!("the state stays locked: {error:#}");
+            (Err(format!("{error:#}")), None)
+        }
+    };
+    let control = Control {
+        fingerprint: state::publish_gateway_key(state.as_ref().ok())?,
+        state,
+        code: Code::generate(),
+        view: Mutex::new(View { confirmed, ..View::default() }),
+        changing: Mutex::default(),
+        is_rebooting: AtomicBool::new(false),
+    };
+    let listener = listen()?;
+    control.restore(&mut control.changing.lock())?;
+    system::systemctl(&["restart", "--no-block", "kesbox-gateway.service"])?;
+    sd_notify::notify(&[NotifyState::Ready])?;
+
+    let (control, seats) = (&control, Semaphore::new(CONVERSATIONS));
+    thread::scope(|scope| {
+        scope.spawn(|| console::keep_current(control));
+        scope.spawn(|| control.watch_settings_trials());
+        scope.spawn(|| control.watch_update_trial());
+        for socket in listener.incoming().flatten() {
+            let admitted = control.admit(&socket).and_then(|caller| {
+                let busy = |_| anyhow!("{CONVERSATIONS} operators are connected already");
+                Ok((caller, seats.try_acquire().map_err(busy)?))
+            });
+            let mut channel = Channel::new(socket);
+            match admitted {
+                Err(error) => channel.fail(&error),
+                Ok((caller, seat)) => drop(scope.spawn(move || {
+                    if let Err(error) = control.converse(&caller, &mut channel) {
+                        tracing::warn!("{}: {}", caller.identity, Inert(format!("{error:#}")));
+                        channel.fail(&error);
+                    }
+                    drop(seat);
+                })),
+            }
+        }
+    });
+    Ok(())
+}
+
+fn listen() -> Result<UnixListener> {
+    let _ = fs::remove_file(CONTROL_SOCKET);
+    let listener = UnixListener::bind(CONTROL_SOCKET)?;
+    let group = system::user("kesbox-gateway")?.gid;
+    std::os::unix::fs::chown(CONTROL_SOCKET, None, Some(group.as_raw()))?;
+    fs::set_permissions(CONTROL_SOCKET, fs::Permissions::from_mode(0o660))?;
+    Ok(listener)
+}
+
+impl Control {
+    /// Admits the operators of the settings in force or, until there are any, the console's code.
+    fn admit(&self, mut socket: &UnixStream) -> Result<Caller> {
+        socket.set_read_timeout(Some(IDLE_TIME))?;
+        socket.set_write_timeout(Some(IDLE_TIME))?;
+        let (mut identity, mut code) = ([0; 32], [0; 32]);
+        socket.read_exact(&mut identity)?;
+        socket.read_exact(&mut code)?;
+        let identity = Identity::from_bytes(identity);
+
+        let View { confirmed, trial, .. } = self.view();
+        match (trial.as_ref().map(|trial| &trial.settings), &confirmed) {
+            (_, None) => ensure!(
+                code == *self.code.digest().as_bytes(),
+                "this appliance is new or locked; give the one-time code on its console with --code"
+            ),
+            (Some(settings), _) | (None, Some(settings)) => ensure!(
+                settings.sheet.operators.contains(&identity),
+                "{identity} is not among the operators of this appliance"
+            ),
+        }
+        Ok(Caller { identity, connected: Instant::now() })
+    }
+
+    fn converse(&self, caller: &Caller, channel: &mut Channel) -> Result<()> {
+        channel.send(&())?;
+        let request = channel.receive()?;
+        if !matches!(request, Request::Status | Request::Confirm(_)) {
+            tracing::info!("{} asks: {request:?}", caller.identity);
+        }
+        match request {
+            Request::Status => channel.send(&self.status()?),
+            Request::Enrol(enrolment) => self.enrol(caller, enrolment, channel),
+            Request::Apply => self.apply(channel),
+            Request::Update => self.update(channel),
+            Request::Confirm(Change::Settings(digest)) => {
+                channel.send(&self.confirm_settings(caller, digest)?)
+            }
+            Request::Confirm(Change::Update(version)) => {
+                channel.send(&self.confirm_update(version)?)
+            }
+            Request::Shares => channel.send(&self.shares()?),
+            Request::Unlock => self.unlock(channel),
+            Request::Reboot => self.reboot_after(channel, &self.changing.lock()),
+        }
+    }
+
+    fn unlock(&self, channel: &mut Channel) -> Result<()> {
+        ensure!(self.state.is_err(), "this appliance is not locked");
+        let no_way = "this disk has no custodians; write a new image to it, and enrol that";
+        channel.send(&SealedDiskKey::published()?.context(no_way)?)?;
+        let key: Zeroizing<String> = channel.receive()?;
+        let turn = self.changing.lock();
+        disk_recovery::unlock(&key)?;
+        self.reboot_after(channel, &turn)
+    }
+
+    /// Says "done" first, as the network is about to go.
+    fn reboot_after(&self, channel: &mut Channel, turn: &Installer) -> Result<()> {
+        let answered = channel.send(&());
+        thread::sleep(Duration::from_millis(500));
+        self.reboot(turn).and(answered)
+    }
+
+    /// Takes the turn as proof that no change is half made.
+    fn reboot(&self, _turn: &Installer) -> Result<()> {
+        system::systemctl(&[
+            "start",
+            "--no-block",
+            "--job-mode=replace-irreversibly",
+            "reboot.target",
+        ])?;
+        self.is_rebooting.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Waits for the turn to change something, and refuses while another change is on trial.
+    fn begin_change(&self) -> Result<MutexGuard<'_, Installer>> {
+        let turn = self.changing.lock();
+        ensure!(!self.is_rebooting.load(Ordering::Relaxed), "the appliance is rebooting");
+        match self.on_trial()? {
+            None => Ok(turn),
+            Some(_) => bail!("another change is on trial; confirm it, or wait until it is undone"),
+        }
+    }
+
+    fn on_trial(&self) -> Result<Option<Change>> {
+        match self.view().trial {
+            Some(trial) => Ok(Some(Change::Settings(trial.settings.content.digest))),
+            None => Ok(update::on_trial()?.map(Change::Update)),
+        }
+    }
+
+    /// Checks a bundle against the trust file and the fleet of the confirmed settings.
+    fn verify(&self, bundle: &UnverifiedBundle, kind: &str) -> Result<VerifiedBundle> {
+        let settings = self.enrolled()?;
+        let verified =
+            settings.trust.verify(bundle, Expected { kind, fleet: Some(&settings.sheet.fleet) })?;
+        let [primary, secondary] =
+            verified.attestations().each_ref().map(|by| &by.signature.signer);
+        let (version, digest) = (verified.manifest().version, verified.digest());
+        tracing::info!("{kind} bundle {version} ({digest}) is signed by {primary} and {secondary}");
+        Ok(verified)
+    }
+
+    fn enrolled(&self) -> Result<Arc<Settings>> {
+        self.state()?;
+        self.view().confirmed.context("this appliance is not enrolled yet")
+    }
+
+    fn state(&self) -> Result<&State> {
+        self.state.as_ref().map_err(|reason| anyhow!("this appliance is locked: {reason}"))
+    }
+
+    fn view(&self) -> View {
+        self.view.lock().clone()
+    }
+}
+
+fn receive_bundle(channel: &mut Channel) -> Result<UnverifiedBundle> {
+    let mut archive = Vec::new();
+    channel.receive_stream(&mut archive, MAX_ARCHIVE_SIZE)?;
+    Ok(UnverifiedBundle::read(&archive)?)
+}

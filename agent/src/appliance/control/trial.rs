@@ -1,0 +1,188 @@
+//! New settings are on trial until an operator reaches the appliance through them, and finds the
+//! agent no worse than it was.
+
+use std::process::Command;
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use kesbox_policy::{Digest, Expected};
+
+use super::install::{Installer, Staged};
+use super::{Caller, Control, receive_bundle};
+use crate::appliance::channel::Channel;
+use crate::appliance::disk_recovery;
+use crate::appliance::protocol::{Enrolment, Health, Verdict};
+use crate::appliance::settings::{self, Settings};
+use crate::appliance::system::{self, AGENT};
+use crate::inert::Inert;
+
+pub(super) struct Trial {
+    pub settings: Arc<Settings>,
+    purpose: Purpose,
+    began: Instant,
+}
+
+pub(super) enum Purpose {
+    Enrolment(Enrolment),
+    Change { agent_was: Health },
+}
+
+impl Control {
+    pub(super) fn apply(&self, channel: &mut Channel) -> Result<()> {
+        let bundle = receive_bundle(channel)?;
+        let mut turn = self.begin_change()?;
+        let current = self.enrolled()?;
+        let verified = self.verify(&bundle, settings::KIND)?;
+        let (version, in_force) = (verified.manifest().version, current.sheet.version);
+        ensure!(
+            version > in_force,
+            "settings {version} are not newer than settings {in_force}, which are in force; \
+             sign a higher version"
+        );
+        let (bundle, key) = (verified.bundle(), &self.state()?.sealing_key);
+        let settings =
+            Settings::of_bundle(bundle.candidate(), &current.content.name, key, Some(&current))?;
+        // The only proof that two people can still sign whatever comes next.
+        settings.trust.verify(bundle, Expected { kind: settings::KIND, fleet: None }).context(
+            "the new trust.json does not accept the bundle that carries it; sign with keys that both trust",
+        )?;
+        let purpose = Purpose::Change { agent_was: system::agent()?.health };
+        self.begin_trial(&mut turn, settings, purpose, channel)
+    }
+
+    pub(super) fn begin_trial(
+        &self,
+        turn: &mut Installer,
+        settings: Settings,
+        purpose: Purpose,
+        channel: &mut Channel,
+    ) -> Result<()> {
+        let staged = Staged::checked(&settings)?;
+        // The caller's connection may not outlive the next steps, so it is answered first.
+        channel.send(&settings.sheet.confirm_within().as_secs())?;
+        sleep(Duration::from_millis(200));
+
+        let installed = turn.install(staged, Some(&settings)).and_then(|()| match purpose {
+            // A restart shows what the next boot would do. After a reload, old connections and
+            // files would hide a fault until then.
+            Purpose::Change { agent_was: Health::Up | Health::Ready } => restart_agent(),
+            Purpose::Change { agent_was: Health::Down } => restart_agent_unwatched(),
+            Purpose::Enrolment(_) => Ok(()),
+        });
+        match installed {
+            Ok(()) => {
+                let trial = Trial { settings: settings.into(), purpose, began: Instant::now() };
+                let mut view = self.view.lock();
+                (view.trial, view.undone) = (Some(trial.into()), None);
+            }
+            Err(error) => drop(self.undo(turn, format!("{error:#}"))),
+        }
+        Ok(())
+    }
+
+    pub(super) fn confirm_settings(&self, caller: &Caller, digest: Digest) -> Result<Verdict> {
+        let mut turn = self.changing.lock();
+        let view = self.view();
+        let Some(trial) = view.trial.filter(|trial| trial.settings.content.digest == digest) else {
+            return Ok(match view.confirmed {
+                Some(settings) if settings.content.digest == digest => Verdict::Confirmed,
+                _ => {
+                    Verdict::Undone(view.undone.unwrap_or("these settings are not on trial".into()))
+                }
+            });
+        };
+        if caller.connected < trial.began {
+            return Ok(Verdict::NotYet("this connection is older than the settings".into()));
+        }
+        let ready = match &trial.purpose {
+            Purpose::Enrolment(enrolment) => super::enrol::set_up(enrolment, &trial.settings),
+            Purpose::Change { agent_was } => match worse_than(*agent_was)? {
+                Some(verdict) => return Ok(verdict),
+                None => Ok(()),
+            },
+        };
+        let committed = ready
+            .and_then(|()| disk_recovery::entrust(trial.settings.sheet.recovery.as_ref()))
+            .and_then(|()| self.state()?.commit(&trial.settings));
+        if let Err(error) = committed {
+            return Ok(Verdict::Undone(self.undo(&mut turn, format!("{error:#}"))));
+        }
+        tracing::info!(
+            "{} confirms settings {} ({digest})",
+            caller.identity,
+            trial.settings.sheet.version
+        );
+        let mut view = self.view.lock();
+        (view.confirmed, view.trial) = (Some(trial.settings.clone()), None);
+        Ok(Verdict::Confirmed)
+    }
+
+    pub(super) fn watch_settings_trials(&self) {
+        loop {
+            sleep(Duration::from_secs(1));
+            let mut turn = self.changing.lock();
+            if let Some(trial) = self.view().trial
+                && trial.began.elapsed() > trial.settings.sheet.confirm_within()
+            {
+                let reason = match system::agent() {
+                    Ok(agent) if agent.health < Health::Ready => {
+                        format!(", and the agent was {}", agent.says)
+                    }
+                    _ => String::new(),
+                };
+                self.undo(&mut turn, format!("they were not confirmed in time{reason}"));
+            }
+        }
+    }
+
+    /// Puts the confirmed settings in force, at boot or after a trial.
+    pub(super) fn restore(&self, turn: &mut Installer) -> Result<()> {
+        let Some(settings) = self.view().confirmed else {
+            system::systemctl(&["stop", AGENT])?;
+            return turn.install(Staged::new(None)?, None);
+        };
+        turn.install(Staged::new(Some(&settings))?, Some(&settings))?;
+        restart_agent_unwatched()?;
+        if let Err(error) = disk_recovery::entrust(settings.sheet.recovery.as_ref()) {
+            tracing::error!("the custodians may be unable to unlock this disk: {error:#}");
+        }
+        Ok(())
+    }
+
+    fn undo(&self, turn: &mut Installer, reason: String) -> String {
+        let reason = format!("the settings were undone: {reason}");
+        tracing::error!("{}", Inert(&reason));
+        if let Err(error) = self.restore(turn) {
+            // systemd starts us again, with the confirmed settings.
+            eprintln!("Error: cannot restore the settings: {error:#}");
+            std::process::exit(1);
+        }
+        let mut view = self.view.lock();
+        (view.trial, view.undone) = (None, Some(reason.clone()));
+        reason
+    }
+}
+
+/// Why a change cannot be confirmed yet, if the agent has not caught up with what it was.
+pub(super) fn worse_than(was: Health) -> Result<Option<Verdict>> {
+    let agent = system::agent()?;
+    Ok((agent.health < was).then(|| Verdict::NotYet(format!("the agent is {}", agent.says))))
+}
+
+pub(super) fn restart_agent() -> Result<()> {
+    if system::systemctl(&["restart", AGENT]).is_ok() {
+        return Ok(());
+    }
+    let last_words = ["--lines=3", "--output=cat", &format!("_SYSTEMD_UNIT={AGENT}")];
+    system::run(Command::new("journalctl").arg("--sync"))?;
+    anyhow::bail!(
+        "the agent does not start:\n{}",
+        system::run(Command::new("journalctl").args(last_words))?.trim()
+    )
+}
+
+fn restart_agent_unwatched() -> Result<()> {
+    system::systemctl(&["restart", "--no-block", AGENT]).map(drop)
+}

@@ -1,0 +1,192 @@
+//! What a client and an appliance say to each other.
+//!
+//! After the TLS handshake the client sends the 32 bytes of [`Code::digest`], or zeros. Control
+//! admits it with an empty message, and then answers one [`Request`].
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use kesbox_policy::{Digest, Identity};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answered with a [`Status`].
+    Status,
+    /// Followed by unsigned settings, and answered with the seconds in which to confirm them.
+    Enrol(Enrolment),
+    /// Followed by signed settings, and answered likewise.
+    Apply,
+    /// Followed by a signed update and, once that is accepted, by its files.
+    Update,
+    /// Answered with a [`Verdict`].
+    Confirm(Change),
+    /// Answered with [`Shares`].
+    Shares,
+    /// Answered with the sealed disk key; the client then sends the key itself.
+    Unlock,
+    Reboot,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Enrolment {
+    pub name: String,
+    pub store: StoreSetup,
+    /// Whether to keep the wrapping key in the built-in SoftHSM.
+    pub trial_token: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StoreSetup {
+    Create,
+    Join,
+    /// No store yet: one is to be restored or recovered.
+    Empty,
+}
+
+/// Something that is undone unless an operator reaches the appliance afterwards.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Settings(Digest),
+    Update(u64),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Confirmed,
+    NotYet(String),
+    Undone(String),
+}
+
+/// Recovery shares, each encrypted to its custodian, by file name.
+#[derive(Serialize, Deserialize)]
+pub struct Shares {
+    pub store: BTreeMap<String, String>,
+    pub disk: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    /// Why the encrypted state is closed, if it is.
+    pub locked: Option<String>,
+    /// Absent until the appliance is enrolled.
+    pub settings: Option<SettingsStatus>,
+    pub on_trial: Option<Change>,
+    /// Why the latest settings on trial were undone, if they were, since the last boot.
+    pub settings_undone: Option<String>,
+    pub version: u64,
+    /// The version of the latest update, if the appliance went back from it.
+    pub rolled_back: Option<u64>,
+    pub agent: Health,
+    pub agent_says: String,
+    pub failed_units: Vec<String>,
+    pub addresses: Vec<IpAddr>,
+    pub time: Timestamp,
+    pub time_synchronised: bool,
+    pub free_bytes: u64,
+    /// The age key to which secrets in settings are encrypted.
+    pub sealing_key: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SettingsStatus {
+    pub name: String,
+    pub fleet: String,
+    pub version: u64,
+    pub digest: Digest,
+}
+
+/// How well the agent is doing, from worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Down,
+    /// Running, but without its HSM, its store or a policy bundle.
+    Up,
+    Ready,
+}
+
+/// The first 128 bits of the identity of an appliance's certificate: few enough to copy by hand.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Fingerprint([u8; 16]);
+
+/// What the console shows while no operator is known: 80 random bits, new at each boot.
+#[derive(Clone, Copy)]
+pub struct Code([u8; 10]);
+
+impl Fingerprint {
+    pub fn of(identity: &Identity) -> Self {
+        Self(std::array::from_fn(|index| identity.as_bytes()[index]))
+    }
+}
+
+impl Code {
+    pub fn generate() -> Self {
+        Self(rand::random())
+    }
+
+    /// Comparing digests tells an observer of the timing nothing about the code.
+    pub fn digest(&self) -> Digest {
+        Digest::of(&self.0)
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&grouped(&self.0))
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&grouped(&self.0))
+    }
+}
+
+impl FromStr for Fingerprint {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        ungrouped(text).map(Self)
+    }
+}
+
+impl FromStr for Code {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        ungrouped(text).map(Self)
+    }
+}
+
+fn grouped(bytes: &[u8]) -> String {
+    bytes.chunks(2).map(hex::encode).collect::<Vec<_>>().join("-")
+}
+
+fn ungrouped<const N: usize>(text: &str) -> Result<[u8; N], String> {
+    let digits: String = text.chars().filter(|&c| c != '-' && !c.is_whitespace()).collect();
+    let mut bytes = [0; N];
+    hex::decode_to_slice(digits, &mut bytes)
+        .map_err(|_| format!("expected {} groups of four hex digits, as on the console", N / 2))?;
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_code_may_be_typed_in_any_case_and_grouping() {
+        let code: Code = "00ab-11cd-22ef-3344-5566".parse().unwrap();
+        assert_eq!(code.to_string(), "00ab-11cd-22ef-3344-5566");
+        assert_eq!("00AB 11CD 22EF33445566\r\n".parse::<Code>().unwrap().digest(), code.digest());
+        assert!("00ab-11cd-22ef-3344".parse::<Code>().is_err());
+    }
+}

@@ -1,0 +1,120 @@
+//! An appliance's settings: a folder of files, which travels as a bundle of kind `settings`.
+
+mod folder;
+mod secrets;
+mod sheet;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use kesbox_keystore::StoreSettings;
+use kesbox_policy::{Candidate, Digest, Trust};
+use serde::{Deserialize, Serialize};
+
+pub use self::folder::Folder;
+pub use self::secrets::{SealingKey, SealingRecipient};
+pub use self::sheet::{Recovery, Sheet};
+use super::{AGENT_PORT, AGENT_STATE};
+use crate::config::Config;
+use crate::tls::Acceptor;
+
+pub const KIND: &str = "settings";
+pub const CONFIG: &str = "config.yaml";
+const SHEET: &str = "appliance.yaml";
+const TRUST: &str = "trust.json";
+
+/// The settings of one appliance, with its secrets in the clear.
+#[derive(Deserialize)]
+#[serde(try_from = "Content")]
+pub struct Settings {
+    pub sheet: Sheet,
+    pub trust: Trust,
+    pub content: Content,
+}
+
+/// What is stored of them.
+#[derive(Serialize, Deserialize)]
+pub struct Content {
+    pub name: String,
+    pub digest: Digest,
+    pub files: BTreeMap<String, File>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct File(#[serde(with = "hex")] pub Vec<u8>);
+
+impl Settings {
+    /// Takes the appliance's own part of a bundle. Secrets that it leaves out stay as they were,
+    /// so that whoever changes the network needs no PIN.
+    pub fn of_bundle(
+        bundle: &Candidate,
+        name: &str,
+        key: &SealingKey,
+        current: Option<&Self>,
+    ) -> Result<Self> {
+        let kept = current.iter().flat_map(|current| &current.content.files);
+        let mut files: BTreeMap<_, _> = kept
+            .filter(|(path, _)| secrets::is_secret(path))
+            .map(|(path, file)| (path.clone(), file.clone()))
+            .collect();
+
+        let own_prefix = format!("nodes/{name}/");
+        let shared = bundle.files().filter(|(path, _)| !path.starts_with("nodes/"));
+        let own =
+            bundle.files().filter_map(|(path, file)| Some((path.strip_prefix(&own_prefix)?, file)));
+        for (path, content) in shared.chain(own).filter(|(path, _)| *path != "manifest.json") {
+            let (path, content) = match secrets::is_secret(path) {
+                true => key.open(path, content)?,
+                false => (path, content.to_vec()),
+            };
+            files.insert(path.to_owned(), File(content));
+        }
+
+        let settings =
+            Self::try_from(Content { name: name.to_owned(), digest: *bundle.digest(), files })?;
+        let (sheet, manifest) = (&settings.sheet, bundle.manifest());
+        ensure!(
+            (&sheet.fleet, sheet.version) == (&manifest.fleet, manifest.version),
+            "{SHEET} and the bundle's manifest differ in their fleet or version"
+        );
+        Ok(settings)
+    }
+}
+
+impl TryFrom<Content> for Settings {
+    type Error = anyhow::Error;
+
+    fn try_from(content: Content) -> Result<Self> {
+        let (sheet, trust) = parse(|path| content.files.get(path).map(|file| &file.0[..]))?;
+        Ok(Self { sheet, trust, content })
+    }
+}
+
+/// Checks that the agent could start with this configuration, and would keep its keys.
+pub fn check_config(path: &Path) -> Result<()> {
+    let config = Config::load(path)?;
+    config.inline_rules()?;
+    Acceptor::load(&config.tls()?)?;
+    ensure!(config.address.port() == AGENT_PORT, "{CONFIG}: `address` must have port {AGENT_PORT}");
+    ensure!(config.state == Path::new(AGENT_STATE), "{CONFIG}: `state` must be {AGENT_STATE}");
+    if let StoreSettings::Sqlite { path } = &config.store
+        && path.parent() != Some(Path::new(AGENT_STATE))
+    {
+        bail!(
+            "{CONFIG}: the key store must be a file in {AGENT_STATE}; nothing else survives a reboot"
+        );
+    }
+    Ok(())
+}
+
+fn parse<'a>(file: impl Fn(&str) -> Option<&'a [u8]>) -> Result<(Sheet, Trust)> {
+    let text = |path| {
+        let content = file(path).with_context(|| format!("the settings have no {path}"))?;
+        str::from_utf8(content).with_context(|| format!("{path} is not UTF-8 text"))
+    };
+    Ok((Sheet::parse(text(SHEET)?).context(SHEET)?, Trust::parse(text(TRUST)?).context(TRUST)?))
+}
+
+#[cfg(test)]
+mod tests;

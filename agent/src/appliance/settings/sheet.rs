@@ -1,0 +1,66 @@
+//! `appliance.yaml`: what an appliance needs beyond the agent's own configuration.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use kesbox_keystore::recovery::{Custodian, Kit};
+use kesbox_policy::Identity;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use crate::appliance::firewall::Firewall;
+use crate::config::scalar::{Period, Scalar, duration};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sheet {
+    pub fleet: String,
+    /// Rises with each change.
+    pub version: u64,
+    /// Who may read status and logs, take backups and deliver bundles.
+    pub operators: BTreeSet<Identity>,
+    pub recovery: Option<Recovery>,
+    pub(in crate::appliance) firewall: Firewall,
+    confirm_within: Option<Scalar<Period>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Recovery {
+    #[serde(deserialize_with = "custodians")]
+    pub custodians: Vec<Custodian>,
+    pub threshold: u8,
+}
+
+impl Sheet {
+    pub(super) fn parse(yaml: &str) -> Result<Self> {
+        let sheet: Self = serde_saphyr::from_str_with_options(
+            yaml,
+            serde_saphyr::options! { with_snippet: false },
+        )
+        .map_err(|error| anyhow!("{error}"))?;
+        ensure!(
+            !sheet.operators.is_empty(),
+            "`operators` is empty, so nobody could manage the appliance"
+        );
+        ensure!(
+            (Duration::from_secs(10)..=Duration::from_hours(1)).contains(&sheet.confirm_within()),
+            "`confirm_within` must be from 10s to 1h"
+        );
+        if let Some(Recovery { custodians, threshold }) = &sheet.recovery {
+            Kit::new(custodians, *threshold)?;
+        }
+        Ok(sheet)
+    }
+
+    /// How long these settings stay on trial before they are undone.
+    pub fn confirm_within(&self) -> Duration {
+        duration(self.confirm_within.clone()).unwrap_or(Duration::from_mins(2))
+    }
+}
+
+fn custodians<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Custodian>, D::Error> {
+    let keys = Vec::<String>::deserialize(deserializer)?;
+    keys.iter().map(|key| key.parse().map_err(D::Error::custom)).collect()
+}

@@ -1,0 +1,99 @@
+use std::fs;
+
+use jiff::Timestamp;
+use kesbox_harness::Fleet;
+use kesbox_policy::Manifest;
+use tempfile::TempDir;
+
+use super::*;
+
+fn sheet() -> String {
+    let operator = "ab".repeat(32);
+    format!(
+        "fleet: prod\nversion: 2\noperators: [{operator}]\nfirewall:\n  clients: []\n  operators: []\n"
+    )
+}
+
+fn folder(trust: &str, extra: &[(&str, &str)]) -> Result<Folder> {
+    let (root, sheet) = (TempDir::new().unwrap(), sheet());
+    for (path, text) in [(SHEET, &*sheet), (TRUST, trust), (CONFIG, "shared\n")].iter().chain(extra)
+    {
+        let path = root.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    Folder::read(root.path())
+}
+
+fn trust() -> String {
+    fs::read_to_string(Fleet::create().trust_file()).unwrap()
+}
+
+fn pack(folder: &Folder, keys: &[&SealingKey]) -> Result<Candidate> {
+    let manifest = Manifest::new("prod", 2, Timestamp::UNIX_EPOCH, "ann", "T-1", None);
+    let recipients: Vec<_> = keys.iter().map(|key| key.recipient().parse().unwrap()).collect();
+    folder.to_bundle(&Manifest { kind: KIND.into(), ..manifest }, &recipients)
+}
+
+fn text<'a>(settings: &'a Settings, path: &str) -> &'a str {
+    str::from_utf8(&settings.content.files[path].0).unwrap()
+}
+
+#[test]
+fn each_appliance_takes_its_own_files_over_the_shared_ones() {
+    let files = [("nodes/a/config.yaml", "a's"), ("nodes/ab/network/x.network", "ab's")];
+    let (bundle, key) =
+        (pack(&folder(&trust(), &files).unwrap(), &[]).unwrap(), SealingKey::generate());
+    let [a, b] = ["a", "b"].map(|name| Settings::of_bundle(&bundle, name, &key, None).unwrap());
+    assert_eq!((text(&a, CONFIG), text(&b, CONFIG)), ("a's", "shared\n"));
+    assert_eq!(Vec::from_iter(a.content.files.keys()), [SHEET, CONFIG, TRUST]);
+}
+
+#[test]
+fn secrets_travel_sealed_and_stay_when_left_out() {
+    let (trust, key, other) = (trust(), SealingKey::generate(), SealingKey::generate());
+    let with_pin = folder(&trust, &[("hsm/secrets/pin", "pin-5309"), ("old.crt", "")]).unwrap();
+    assert!(pack(&with_pin, &[]).unwrap_err().to_string().contains("--seal-to"));
+    let bundle = pack(&with_pin, &[&key]).unwrap();
+    assert!(bundle.files().all(|(_, file)| memchr::memmem::find(file, b"pin-5309").is_none()));
+    let refusal = Settings::of_bundle(&bundle, "a", &other, None).err().unwrap();
+    assert!(refusal.to_string().contains("not sealed to this appliance"));
+
+    let first = Settings::of_bundle(&bundle, "a", &key, None).unwrap();
+    let without = pack(&folder(&trust, &[]).unwrap(), &[]).unwrap();
+    let second = Settings::of_bundle(&without, "a", &key, Some(&first)).unwrap();
+    assert_eq!(text(&second, "hsm/secrets/pin"), "pin-5309");
+    assert!(!second.content.files.contains_key("old.crt"));
+}
+
+#[test]
+fn files_as_editors_leave_them_give_the_same_digest() {
+    let trust = trust();
+    let saved = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let (sheet, config) = (saved(&sheet()), saved("shared\n"));
+    let files = [(SHEET, &*sheet), (CONFIG, &config), ("config.yaml~", ""), (".git/HEAD", "")];
+    let [clean, messy] = [folder(&trust, &[]), folder(&saved(&trust), &files)];
+    assert_eq!(
+        pack(&clean.unwrap(), &[]).unwrap().digest(),
+        pack(&messy.unwrap(), &[]).unwrap().digest()
+    );
+}
+
+#[test]
+fn mistakes_are_named_before_anyone_signs() {
+    let (trust, sheet) = (trust(), sheet());
+    for (path, content, complaint) in [
+        ("server.key", "-----BEGIN PRIVATE KEY-----", "server.key holds a private key"),
+        ("nodes/secrets/server.key", "-----BEGIN PRIVATE KEY-----", "holds a private key"),
+        ("nodes/a/trust.json", &trust, "a fleet has only one trust.json"),
+        ("network/eth0.conf", "", "only systemd-networkd's"),
+        (TRUST, "{}", TRUST),
+        (SHEET, &sheet.replace("clients", "client"), "line 5"),
+        (SHEET, &sheet.replace(&"ab".repeat(32), ""), "`operators` is empty"),
+        (SHEET, &format!("{sheet}confirm_within: 1s"), "from 10s to 1h"),
+        (SHEET, &format!("{sheet}recovery: {{custodians: [], threshold: 1}}"), "0 custodians"),
+    ] {
+        let error = format!("{:#}", folder(&trust, &[(path, content)]).err().expect(complaint));
+        assert!(error.contains(complaint), "{error}");
+    }
+}

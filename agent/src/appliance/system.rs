@@ -1,0 +1,117 @@
+//! The running system, as systemd's tools and the kernel show it.
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::net::IpAddr;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::User;
+
+use super::AGENT_CONFIG;
+use super::protocol::Health;
+use crate::files;
+
+pub const AGENT: &str = "kesbox.service";
+
+pub struct Agent {
+    pub health: Health,
+    /// Its own word on its readiness, or systemd's on why it does not run.
+    pub says: String,
+    pub has_crashed: bool,
+}
+
+/// Runs a program to its end and returns its output. A failure quotes what it said.
+pub fn run(command: &mut Command) -> Result<String> {
+    run_with_input(command, b"")
+}
+
+/// The program must read all of `input` before it writes much.
+pub fn run_with_input(command: &mut Command, input: &[u8]) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child = child.with_context(|| format!("cannot run {program}"))?;
+    // A program that stops reading explains itself below.
+    let _ = child.stdin.take().expect("it is piped").write_all(input);
+    let output = child.wait_with_output()?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    // Our own commands explain themselves in full.
+    let complaint = said.split_once("Error: ").map_or_else(
+        || format!("{program} failed ({}): {}", output.status, said.trim()),
+        |(_, ours)| ours.trim().to_owned(),
+    );
+    ensure!(output.status.success(), complaint);
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+pub fn systemctl(arguments: &[&str]) -> Result<String> {
+    run(Command::new("systemctl").args(arguments))
+}
+
+/// `kesbox ARGUMENTS` as the agent's user, in its sandbox and with its variables. `properties`
+/// are more settings for its unit.
+pub fn as_agent(properties: &[&str], arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
+    as_agent_with(files::folder_of(AGENT_CONFIG.as_ref()), properties, arguments)
+}
+
+/// The same, with the settings in another folder.
+pub fn as_agent_with(
+    settings: &Path,
+    properties: &[&str],
+    arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+) -> Command {
+    let mut command = Command::new("systemd-run");
+    command
+        .args(["--quiet", "--pipe", "--wait", "--collect", "--expand-environment=no"])
+        // The image gives the agent's sandbox to every unit with this prefix.
+        .arg(format!("--unit=kesbox-task-{:016x}", rand::random::<u64>()))
+        .args(["--uid=kesbox", "--property=StateDirectory=kesbox/agent"])
+        .args(["--property=StateDirectoryMode=0700"])
+        .arg(format!("--property=EnvironmentFile=-{}/secrets/environment", settings.display()))
+        .args(properties.iter().map(|property| format!("--property={property}")))
+        .arg("/usr/bin/kesbox")
+        .args(arguments);
+    command
+}
+
+pub fn agent() -> Result<Agent> {
+    let shown = systemctl(&["show", AGENT, "--property=SubState,StatusText,NRestarts"])?;
+    let property = |name| value_of(&shown, name).unwrap_or_default();
+    let (health, says) = match (property("SubState"), property("StatusText")) {
+        ("running", says @ "ready") => (Health::Ready, says.to_owned()),
+        ("running", says) => (Health::Up, says.to_owned()),
+        (state, _) => (Health::Down, format!("not running ({state})")),
+    };
+    Ok(Agent { health, says, has_crashed: property("NRestarts") != "0" })
+}
+
+pub fn failed_units() -> Result<Vec<String>> {
+    let listed = systemctl(&["list-units", "--failed", "--plain", "--no-legend"])?;
+    Ok(listed.lines().filter_map(|line| line.split(' ').next()).map(str::to_owned).collect())
+}
+
+/// The version of the image that is running.
+pub fn version() -> Result<u64> {
+    let release = files::read_text("/usr/lib/os-release".as_ref(), files::MIB)?;
+    let version =
+        value_of(&release, "IMAGE_VERSION").and_then(|v| v.trim_matches('"').parse().ok());
+    version.context("this system is not a kesbox appliance")
+}
+
+pub fn addresses() -> Result<Vec<IpAddr>> {
+    let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
+        let address = interface.address?;
+        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+        v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    });
+    Ok(addresses.filter(|address: &IpAddr| !address.is_loopback()).collect())
+}
+
+pub fn user(name: &str) -> Result<User> {
+    User::from_name(name)?.with_context(|| format!("there is no user {name}"))
+}
+
+fn value_of<'a>(lines: &'a str, name: &str) -> Option<&'a str> {
+    lines.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
+}

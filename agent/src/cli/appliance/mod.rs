@@ -1,0 +1,69 @@
+//! `kesbox appliance`: managing a machine that runs the kesbox image.
+
+mod change;
+mod enrol;
+mod pack;
+mod status;
+mod unlock;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::output::print_line;
+use crate::appliance::client::ApplianceArgs;
+use crate::appliance::protocol::Request;
+use crate::appliance::{control, gateway, settings};
+
+#[derive(clap::Subcommand)]
+pub enum ApplianceCommand {
+    /// Give a new appliance its settings, and create or join its key store
+    Enrol(enrol::Enrol),
+    /// Show an appliance's image, settings, agent and clock
+    Status(status::Status),
+    /// Make settings or an image into a bundle for two people to sign
+    #[command(subcommand)]
+    Pack(pack::Pack),
+    /// Put signed settings in force
+    Apply(change::Apply),
+    /// Install a signed image, and boot it
+    Update(change::Update),
+    /// Keep the settings or the image that are on trial
+    Confirm(ApplianceArgs),
+    /// Fetch the custodians' encrypted shares
+    Shares(unlock::Shares),
+    /// Have the custodians open an appliance that its TPM no longer opens
+    Unlock(unlock::Unlock),
+    /// Reboot an appliance, which undoes whatever is on trial
+    Reboot(ApplianceArgs),
+
+    // What the image's own units run.
+    #[command(hide = true)]
+    Control,
+    #[command(hide = true)]
+    Gateway { key: PathBuf },
+    #[command(hide = true)]
+    CheckConfig { config: PathBuf },
+}
+
+impl ApplianceCommand {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Enrol(command) => command.run(),
+            Self::Status(command) => command.run(),
+            Self::Pack(command) => command.run(),
+            Self::Apply(command) => command.run(),
+            Self::Update(command) => command.run(),
+            Self::Confirm(appliance) => change::confirm(&appliance.connect()?),
+            Self::Shares(command) => command.run(),
+            Self::Unlock(command) => command.run(),
+            Self::Reboot(appliance) => {
+                appliance.connect()?.request(&Request::Reboot)?.receive::<()>()?;
+                print_line("The appliance is rebooting.")
+            }
+            Self::Control => control::run(),
+            Self::Gateway { key } => gateway::run(&key),
+            Self::CheckConfig { config } => settings::check_config(&config),
+        }
+    }
+}
