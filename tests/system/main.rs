@@ -1,0 +1,7 @@
+//! Tests that need root and a whole system: `make test-system` and `make test-image`.
+
+mod appliance;
+mod boot;
+mod contents;
+mod package;
+mod rig;
