@@ -13,6 +13,7 @@ debian_packages=(
   opensc
   openssh-client
   openssl
+  prometheus
   shellcheck
   softhsm2
   swtpm

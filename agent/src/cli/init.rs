@@ -7,6 +7,7 @@ use kesbox_keystore::Keystore;
 
 use super::output::print_line;
 use super::recover::CustodianArgs;
+use super::store::{runtime, start_hsms};
 use crate::audit::{Action, Change, ChangeLog};
 use crate::config::Config;
 use crate::files;
@@ -29,9 +30,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        kesbox_keystore::secret::harden_process()?;
         let config = Config::load(&self.config)?;
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        runtime()?.block_on(async {
             if self.join { join(&config).await } else { self.create(&config).await }
         })?;
         print_line(format_args!("Next: kesbox server --config {}", self.config.display()))
@@ -62,8 +62,7 @@ impl Args {
 
 async fn join(config: &Config) -> Result<()> {
     files::create_private_folder(&config.state)?;
-    let hsms = config.hsms.iter().map(|hsm| super::hsm::start(hsm.clone(), &config.state));
-    let join = Keystore::join(&config.store, hsms.collect::<Result<_, _>>()?, &config.state);
+    let join = Keystore::join(&config.store, start_hsms(config)?, &config.state);
     ChangeLog::open(&config.state)?.apply(Change::new(Action::Join), join).await??;
     print_line("This node has joined the key store.")
 }

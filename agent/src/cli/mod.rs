@@ -4,6 +4,7 @@ mod appliance;
 mod audit;
 mod backup;
 pub mod bundle;
+mod doctor;
 mod explain;
 pub mod hsm;
 mod identity;
@@ -51,6 +52,8 @@ struct Cli {
 enum Command {
     /// Create the wrapping key and the key store, or join a store
     Init(init::Args),
+    /// Check a set-up before it starts
+    Doctor(doctor::Args),
     /// Serve keys
     Server(server::Args),
     /// Manage master keys, and encrypt with them
@@ -115,6 +118,7 @@ impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Init(command) => command.run(),
+            Self::Doctor(command) => command.run(),
             Self::Server(command) => command.run(),
             Self::Key(command) => command.run(),
             Self::Policy(command) => command.run(),

@@ -17,7 +17,7 @@ use crate::files::{self, MIB};
 pub fn read_yaml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
     let text = Zeroizing::new(files::read_text(path, 16 * MIB)?);
     serde_saphyr::from_str_with_options(&text, serde_saphyr::options! { with_snippet: false })
-        .map_err(|error| anyhow!("{error}"))
+        .map_err(|error| anyhow!(error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))
         .with_context(|| path.display().to_string())
 }
 

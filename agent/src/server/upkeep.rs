@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use kesbox_keystore::KeyError;
 use sd_notify::NotifyState;
 use tokio::time::{sleep, timeout};
@@ -12,8 +12,7 @@ use tokio::time::{sleep, timeout};
 use super::node::Node;
 use crate::audit::{Action, Change};
 use crate::config::Config;
-
-const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(30 * 24);
+use crate::tls::EXPIRY_WARNING;
 
 /// Follows each load of the configuration.
 pub(super) async fn apply(node: &Arc<Node>, config: &Config) {
@@ -65,11 +64,8 @@ async fn report_readiness(node: &Node) {
 }
 
 fn warn_of_expiry(node: &Node) {
-    let acceptor = &node.settings.load().acceptor;
-    for (setting, expiry) in [("tls.cert", Some(acceptor.expiry)), ("tls.ca", acceptor.ca_expiry)] {
-        if let Some(expiry) =
-            expiry.filter(|e| Timestamp::now().duration_until(*e) < EXPIRY_WARNING)
-        {
+    for (setting, expiry) in node.settings.load().acceptor.expiries() {
+        if Timestamp::now().duration_until(expiry) < EXPIRY_WARNING {
             tracing::warn!("the certificate in {setting} expires at {expiry}; replace the file");
         }
     }

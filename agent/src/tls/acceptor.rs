@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kesbox_policy::Identity;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::UnixTime;
@@ -19,6 +19,8 @@ use super::verifier::ClientVerifier;
 use super::{certificate, pem};
 
 pub const HTTP2: &[u8] = b"h2";
+/// How long before a certificate's end the warnings begin.
+pub const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 pub struct TlsSettings {
     pub key: PathBuf,
@@ -76,6 +78,11 @@ impl Acceptor {
         config.ticketer = aws_lc_rs::Ticketer::new()?;
         let tls = Arc::new(config).into();
         Ok(Self { tls, verifier, expiry, ca_expiry: ca_expiry.into_iter().max() })
+    }
+
+    /// When the certificates end, each with the name of its setting.
+    pub fn expiries(&self) -> impl Iterator<Item = (&'static str, Timestamp)> + use<> {
+        [("tls.cert", self.expiry)].into_iter().chain(self.ca_expiry.map(|end| ("tls.ca", end)))
     }
 
     /// Completes the handshake. There is no identity when a probe sent no certificate.

@@ -6,4 +6,4 @@ pub mod pem;
 pub mod traditional_pem;
 mod verifier;
 
-pub use acceptor::{Acceptor, HTTP2, TlsSettings};
+pub use acceptor::{Acceptor, EXPIRY_WARNING, HTTP2, TlsSettings};

@@ -35,6 +35,8 @@ pub struct HsmStatus {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StoreStatus {
+    /// Random, and the same on every node of a fleet. Unknown until the store has answered.
+    pub id: Option<String>,
     pub fault: Option<String>,
     pub went_back: bool,
     pub versions_in_no_backup: u64,

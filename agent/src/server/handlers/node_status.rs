@@ -21,6 +21,7 @@ pub(super) async fn of(node: &Node) -> NodeStatus {
             cached_keys: keys.cached_keys as u64,
         },
         store: StoreStatus {
+            id: keys.store_id,
             fault: keys.store.err().map(|error| error.to_string()),
             went_back: keys.went_back,
             versions_in_no_backup: keys.versions_in_no_backup,

@@ -1,0 +1,182 @@
+//! `kesbox doctor`: tries each part of a set-up, and says how to mend what is wrong.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use kesbox_keystore::hsm::Worker;
+use kesbox_policy::Expected;
+use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::{AccessFlags, access};
+
+use super::output::{Inert, date, print_line};
+use super::store::Session;
+use crate::bundles::read_trust;
+use crate::config::{BundleSettings, Config, Overrides};
+use crate::files::MIB;
+use crate::signing::Shelf;
+use crate::tls::{Acceptor, EXPIRY_WARNING};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The configuration file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+/// What a check found, short of a fault.
+enum Finding {
+    Good(String),
+    Warning(String),
+}
+
+use Finding::{Good, Warning};
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let config = Config::load(&self.config)?.overridden(&self.overrides);
+        let checks: [(&str, &dyn Fn() -> Result<Vec<Finding>>); 6] = [
+            ("address", &|| address(&config)),
+            ("tls", &|| tls(&config)),
+            ("secrets", &|| secrets(&config)),
+            ("keys", &|| keys(&config)),
+            ("policy", &|| policy(&config)),
+            ("outage", &|| Ok(outage(&config))),
+        ];
+        let mut faults = 0;
+        for (part, check) in checks {
+            let print = |verdict, text| print_line(format!("{verdict:8} {part:8} {}", Inert(text)));
+            match check() {
+                Ok(findings) => findings.into_iter().try_for_each(|finding| match finding {
+                    Good(text) => print("ok", text),
+                    Warning(text) => print("warning", text),
+                })?,
+                Err(error) => {
+                    faults += 1;
+                    print("FAULT", format!("{error:#}"))?;
+                }
+            }
+        }
+        ensure!(faults == 0, "{faults} of the checks found a fault");
+        Ok(())
+    }
+}
+
+fn address(config: &Config) -> Result<Vec<Finding>> {
+    let address = config.address;
+    Ok(vec![match std::net::TcpListener::bind(address) {
+        Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
+            Warning(format!("{address} is in use; unless that is kesbox, change `address`"))
+        }
+        bound => {
+            let remedy = "use an address of this machine and a port from 1024 up";
+            bound.with_context(|| format!("cannot listen on {address}; {remedy}"))?;
+            Good(format!("{address} is free"))
+        }
+    }])
+}
+
+fn tls(config: &Config) -> Result<Vec<Finding>> {
+    let acceptor = Acceptor::load(&config.tls()?)?;
+    let findings = acceptor.expiries().map(|(setting, expiry)| {
+        let (left, text) = (Timestamp::now().duration_until(expiry), date(expiry));
+        ensure!(left.is_positive(), "{setting} expired on {text}; replace the file");
+        Ok(if left < EXPIRY_WARNING {
+            Warning(format!("{setting} expires on {text}; replace the file"))
+        } else {
+            Good(format!("{setting} is valid until {text}"))
+        })
+    });
+    findings.collect()
+}
+
+fn secrets(config: &Config) -> Result<Vec<Finding>> {
+    let pins = config.hsms.iter().filter_map(|hsm| match &hsm.worker {
+        Worker::Child { pin_file, .. } => Some(pin_file.clone()),
+        Worker::Socket(_) => None,
+    });
+    let is_public =
+        |path: &Path| path.metadata().is_ok_and(|file| file.permissions().mode() & 0o4 != 0);
+    let public = pins.chain(config.tls().map(|tls| tls.key)).filter(|path| is_public(path));
+    let mut findings: Vec<_> = public
+        .map(|path| Warning(format!("every user may read {}; run chmod o-r on it", path.display())))
+        .collect();
+    let (lockable, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+    if lockable < 4 * MIB {
+        let remedy = "raise it with `ulimit -l` or LimitMEMLOCK=";
+        findings.push(Warning(format!("only {lockable} bytes of keys can be locked; {remedy}")));
+    }
+    if findings.is_empty() {
+        findings.push(Good("the key and PIN files are private, and memory can be locked".into()));
+    }
+    Ok(findings)
+}
+
+fn keys(config: &Config) -> Result<Vec<Finding>> {
+    let session = Session::open(&config.path)?;
+    let latency = session.block_on(session.keystore.ready())?;
+    access(&config.state, AccessFlags::W_OK).with_context(|| {
+        format!("cannot write to {}; give it to the server's user", config.state.display())
+    })?;
+    let status = session.keystore.status();
+    let mut findings = vec![
+        Good(format!("the HSM holds this store's wrapping key, {}", config.hsms[0].key)),
+        Good(format!("the store answers in {latency:.1?}")),
+    ];
+    for (applies, warning) in [
+        (
+            status.recovery.is_none(),
+            "there is no recovery key; add one with `kesbox recover custodians`",
+        ),
+        (
+            status.versions_in_no_backup > 0,
+            "some key versions are in no backup; run `kesbox backup`",
+        ),
+        (status.rewrapping, "a rewrap is unfinished; run `kesbox hsm rewrap` again"),
+    ] {
+        findings.extend(applies.then(|| Warning(warning.into())));
+    }
+    Ok(findings)
+}
+
+fn policy(config: &Config) -> Result<Vec<Finding>> {
+    let rules = config.inline_rules()?;
+    if let Some(bundles) = &config.bundles {
+        return published_bundle(bundles).map(|finding| vec![finding]);
+    }
+    ensure!(
+        !rules.identities().is_empty(),
+        "root is disabled and there are no policies, so nobody is served; set `bundles`"
+    );
+    let warnings = rules.policies().flat_map(|policy| {
+        policy
+            .warnings()
+            .into_iter()
+            .map(|warning| Warning(format!("{}: {warning}", policy.name())))
+    });
+    let unsigned = "whoever can edit this file decides who has access; set `bundles` to need two";
+    Ok(warnings.chain([Warning(unsigned.into())]).collect())
+}
+
+fn published_bundle(settings: &BundleSettings) -> Result<Finding> {
+    let (trust, fleet) = (read_trust(&settings.trust)?, &settings.fleet);
+    let Some(store) = &settings.store else {
+        return Ok(Good("the trust file is valid; bundles come by `kesbox bundle push`".into()));
+    };
+    let remedy = format!("nothing is published for fleet {fleet}; run `kesbox bundle publish`");
+    let bundle = Shelf::open(store)?.published(fleet)?.context(remedy)?;
+    let bundle = trust.verify(&bundle, Expected::policy(Some(fleet))).context(
+        "the published bundle does not verify; mend the trust file or publish another bundle",
+    )?;
+    Ok(Good(format!("version {} verifies: {}", bundle.manifest().version, bundle.digest())))
+}
+
+fn outage(config: &Config) -> Vec<Finding> {
+    let lease = humantime::format_duration(config.cache.lease());
+    vec![Good(format!(
+        "keys in use ride out {lease} without the HSM or the store; cache.expiry.offline raises that"
+    ))]
+}

@@ -1,0 +1,116 @@
+//! `kesbox status`.
+
+mod node;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use indicatif::HumanBytes;
+use kesbox_policy::Operation;
+
+use super::output::{self, Format, Inert};
+use crate::client::{Client, ConnectionArgs, Refused};
+use crate::wire::{self, ApiRoute, NodeStatus};
+
+#[derive(clap::Args)]
+// In KES, this command alone gives -s another meaning.
+#[command(mut_arg("server", |server| server.short(None)))]
+pub struct Status {
+    /// Print one line
+    #[arg(short, long, conflicts_with_all = ["api", "node"])]
+    short: bool,
+
+    /// List the server's routes
+    #[arg(long)]
+    api: bool,
+
+    /// Print all that the node reports of its parts, as JSON
+    #[arg(long, conflicts_with = "api")]
+    node: bool,
+
+    #[command(flatten)]
+    format: Format,
+
+    #[command(flatten)]
+    connection: ConnectionArgs,
+}
+
+impl Status {
+    pub fn run(self) -> Result<()> {
+        let client = self.connection.connect()?;
+        match self {
+            Self { api: true, .. } => self.routes(&client),
+            Self { node: true, .. } => {
+                output::print_json(&client.get::<serde_json::Value>(Operation::NodeStatus.path())?)
+            }
+            _ if self.format.json => {
+                output::print_json(&client.get::<wire::Status>(Operation::Status.path())?)
+            }
+            _ => self.fleet(&client),
+        }
+    }
+
+    /// Shows each server in turn. Fails if one does not answer, or if they disagree.
+    fn fleet(&self, client: &Client) -> Result<()> {
+        let (mut nodes, mut problems) = (Vec::new(), Vec::new());
+        for (server, client) in client.each_server() {
+            match self.summary(&server, &client) {
+                Ok(node) => nodes.extend(node.map(|node| (server, node))),
+                Err(error) => problems.push(format!("{error:#}")),
+            }
+        }
+        problems.extend(node::disagreements(&nodes));
+        ensure!(problems.is_empty(), "{}", problems.join("\n"));
+        Ok(())
+    }
+
+    /// Returns the node's own report, unless the server is KES or the caller may not see it.
+    fn summary(&self, server: &str, client: &Client) -> Result<Option<NodeStatus>> {
+        let asked = Instant::now();
+        let status: wire::Status = client.get(Operation::Status.path())?;
+        let latency = asked.elapsed();
+        let uptime = humantime::format_duration(Duration::from_secs(status.uptime)).to_string();
+        let store = match status.keystore_latency {
+            _ if status.keystore_unreachable || status.keystore_unavailable => "down".to_owned(),
+            Some(milliseconds) => format!("up ({milliseconds} ms)"),
+            None => "up".to_owned(),
+        };
+        if self.short {
+            let version = status.version;
+            let line = format!("{server}: version {version}, up {uptime}, key store {store}");
+            return output::print_line(Inert(line)).map(|()| None);
+        }
+        let memory = HumanBytes(status.mem_heap_used.saturating_add(status.mem_stack_used));
+        let (os, arch, cpus) = (status.os, status.arch, status.num_cpu_used);
+        let mut rows = vec![
+            ("Server", server.to_owned()),
+            ("Version", status.version),
+            ("Uptime", uptime),
+            ("Latency", format!("{latency:.1?}")),
+            ("System", format!("{os}/{arch}, {cpus} of {} CPUs, {memory}", status.num_cpu)),
+            ("Key store", store),
+        ];
+        let node = match client.get(Operation::NodeStatus.path()) {
+            Err(error) if error.is::<Refused>() => None,
+            node => Some(node?),
+        };
+        let hint = || vec![("More", format!("needs a rule for {}", Operation::NodeStatus.path()))];
+        rows.extend(node.as_ref().map_or_else(hint, node::rows));
+        self.format.rows(&rows)?;
+        output::print_line("").map(|()| node)
+    }
+
+    fn routes(&self, client: &Client) -> Result<()> {
+        let mut routes: Vec<ApiRoute> = client.get(Operation::Api.path())?;
+        routes.sort_by(|a, b| a.path.cmp(&b.path));
+        if self.format.json {
+            return output::print_json(&routes);
+        }
+        let rows = routes.into_iter().map(|route| {
+            let timeout =
+                if route.timeout == 0 { "none".into() } else { format!("{}s", route.timeout) };
+            [route.method, route.path, route.max_body.to_string(), timeout]
+        });
+        self.format.table(["Method", "Path", "Body limit", "Timeout"], &rows.collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,111 @@
+//! A node's report at a glance, and where the nodes of a fleet differ.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use indicatif::HumanBytes;
+use jiff::Timestamp;
+
+use crate::cli::output::{Inert, date};
+use crate::wire::{BundleStatus, LoadedBundle, NodeStatus};
+
+pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
+    let NodeStatus { hsm, store, audit, .. } = node;
+    let since = |time: Option<Timestamp>| time.map_or("never".into(), date);
+    let lease = humantime::format_duration(Duration::from_secs(hsm.lease_seconds));
+    let rewrap = if hsm.rewrapping { ", rewrap unfinished" } else { "" };
+    let (used, budget) = (HumanBytes(audit.used_bytes), HumanBytes(audit.budget_bytes));
+    let mut rows = vec![
+        ("Ready", node.not_ready.as_ref().map_or("yes".into(), |why| format!("NO: {why}"))),
+        (
+            "HSM",
+            format!(
+                "{}, {} keys cached with {lease} of lease{rewrap}",
+                if hsm.fault.is_some() { "DOWN" } else { "up" },
+                hsm.cached_keys
+            ),
+        ),
+        (
+            "Backup",
+            format!(
+                "{}; {} key versions since",
+                since(store.last_backup),
+                store.versions_in_no_backup
+            ),
+        ),
+        ("Recovery", store.recovery_key.clone().unwrap_or("no recovery key".into())),
+        ("Bundle", bundle(node)),
+    ];
+    rows.extend(active(node).map(|_| ("Signers", signers(node))));
+    rows.extend(blocks(node).map(|identity| ("Blocked", identity)));
+    rows.push(("Audit", format!("{used} of {budget}, signed {}", since(audit.last_checkpoint))));
+    let expiry = node.certificate_expiry;
+    let days = Timestamp::now().duration_until(expiry).as_hours() / 24;
+    rows.push(("Certificate", format!("expires {} ({days} days)", date(expiry))));
+
+    let of_bundles = node
+        .bundles
+        .iter()
+        .flat_map(|bundles| [&bundles.artifact_fault, &bundles.record_fault, &bundles.trust_fault]);
+    let faults =
+        [&hsm.fault, &store.fault, &audit.fault, &audit.checkpoint_fault, &node.reload_fault];
+    rows.extend(
+        faults.into_iter().chain(of_bundles).flatten().map(|fault| ("FAULT", fault.clone())),
+    );
+    rows
+}
+
+/// A paragraph for each thing that should be the same on every node and is not.
+pub(super) fn disagreements(nodes: &[(String, NodeStatus)]) -> Vec<String> {
+    type Fact = fn(&NodeStatus) -> String;
+    let facts: [(&str, Fact); 6] = [
+        ("the version of kesbox", |node| node.version.clone()),
+        ("the key store", |node| node.store.id.clone().unwrap_or("unknown".into())),
+        ("the bundle", bundle),
+        ("the bundle's signers", signers),
+        ("the trust file", |node| node.bundles.iter().map(|b| b.trust.to_string()).collect()),
+        ("blocked identities", |node| blocks(node).collect::<Vec<_>>().join(", ")),
+    ];
+    let differing = facts.into_iter().filter_map(|(what, fact)| {
+        let mut sides = BTreeMap::<_, Vec<&str>>::new();
+        nodes.iter().for_each(|(server, node)| sides.entry(fact(node)).or_default().push(server));
+        let lines = sides.iter().map(|(value, servers)| {
+            let value = if value.is_empty() { "none" } else { value };
+            format!("\n  {}: {}", servers.join(", "), Inert(value))
+        });
+        (sides.len() > 1)
+            .then(|| format!("the nodes disagree on {what}:{}", lines.collect::<String>()))
+    });
+    differing.collect()
+}
+
+fn active(node: &NodeStatus) -> Option<&LoadedBundle> {
+    node.bundles.as_ref()?.active.as_ref()
+}
+
+fn bundle(node: &NodeStatus) -> String {
+    match &node.bundles {
+        None => "none; the policies are inline".into(),
+        Some(BundleStatus { active: None, .. }) => "NONE; every request is refused".into(),
+        Some(BundleStatus { active: Some(bundle), fleet, .. }) => {
+            format!("{} (fleet {fleet}, version {})", bundle.digest, bundle.version)
+        }
+    }
+}
+
+fn signers(node: &NodeStatus) -> String {
+    let signers = active(node).into_iter().flat_map(|bundle| &bundle.signatures).map(|signed| {
+        let holder = signed.holder.as_ref().map(|holder| format!(" ({holder})"));
+        format!(
+            "{} {}{}",
+            signed.signature.signer,
+            signed.signature.key_version,
+            holder.unwrap_or_default()
+        )
+    });
+    signers.collect::<Vec<_>>().join(", ")
+}
+
+fn blocks(node: &NodeStatus) -> impl Iterator<Item = String> {
+    node.bundles.iter().flat_map(|bundles| &bundles.blocked).map(|block| block.identity.to_string())
+}

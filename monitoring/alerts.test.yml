@@ -1,0 +1,25 @@
+# For `promtool test rules`: the rules that are more than a comparison.
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'kesbox_bundle_info{instance="a", fleet="prod", digest="1"}', values: 1x10}
+      - {series: 'kesbox_bundle_info{instance="b", fleet="prod", digest="2"}', values: 1x10}
+      - {series: 'kesbox_bundle_info{instance="c", fleet="test", digest="3"}', values: 1x10}
+      - {series: 'kesbox_bundle_info{instance="d", fleet="test", digest="3"}', values: 1x10}
+      - {series: 'kesbox_audit_oldest_timestamp_seconds{instance="a"}', values: 0x10}
+      - {series: 'kesbox_audit_oldest_timestamp_seconds{instance="new"}', values: 0x10}
+      - {series: 'kesbox_audit_pruned_bytes_total{instance="a"}', values: 0+100x10}
+      - {series: 'kesbox_audit_pruned_bytes_total{instance="new"}', values: 0x10}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: KesboxBundlesDiffer, exp_alerts: []}
+      - eval_time: 8m
+        alertname: KesboxBundlesDiffer
+        exp_alerts:
+          - exp_labels: {fleet: prod, severity: warning}
+            exp_annotations: {summary: The nodes of fleet prod serve different bundles.}
+      - eval_time: 8m
+        alertname: KesboxAuditRetentionShort
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations: {summary: "a prunes requests less than a week old. Export, or raise audit.budget."}

@@ -1,0 +1,79 @@
+# Prometheus alert rules for nodes scraped at /v1/node/metrics under the job name "kesbox".
+groups:
+  - name: kesbox
+    rules:
+      - alert: KesboxDown
+        expr: up{job="kesbox"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} does not answer."}
+      - alert: KesboxHsmDown
+        expr: kesbox_hsm_up == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} has no HSM; cached keys last until their lease ends."}
+      - alert: KesboxStoreDown
+        expr: kesbox_store_up == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} has no key store; cached keys last until their lease ends."}
+      - alert: KesboxStoreWentBack
+        expr: kesbox_store_went_back == 1
+        labels: {severity: critical}
+        annotations: {summary: "The store is older than {{ $labels.instance }} has seen. Run kesbox store check."}
+      - alert: KesboxNoValidPolicy
+        expr: kesbox_policy_valid == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} has no valid policies and refuses everything."}
+      - alert: KesboxAuditUnwritable
+        expr: kesbox_audit_writable == 0
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} cannot write its audit log and refuses requests."}
+      - alert: KesboxFailingRequests
+        expr: sum by (job, instance) (rate(kesbox_requests_total{code=~"5..", route=~"/v1/key/.*"}[5m])) > 0.1
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} answers key requests with server errors."}
+      - alert: KesboxBundleFault
+        expr: kesbox_bundle_fault == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} takes no changes from its {{ $labels.source }}."}
+      - alert: KesboxBundlesDiffer
+        expr: count by (fleet) (count by (fleet, digest) (kesbox_bundle_info)) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The nodes of fleet {{ $labels.fleet }} serve different bundles."}
+      - alert: KesboxTrustChanged
+        expr: increase(kesbox_trust_changes_total[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The trust file of {{ $labels.instance }} changed. Confirm that this was planned."}
+      - alert: KesboxManyRefusals
+        expr: rate(kesbox_refusals_total[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} refuses many requests. Run kesbox audit show --status 403."}
+      - alert: KesboxKeysInNoBackup
+        expr: kesbox_versions_in_no_backup > 0
+        for: 24h
+        labels: {severity: warning}
+        annotations: {summary: "Key versions have been in no backup for a day. Run kesbox backup."}
+      - alert: KesboxAuditRetentionShort
+        expr: time() - kesbox_audit_oldest_timestamp_seconds < 7 * 86400 and increase(kesbox_audit_pruned_bytes_total[1d]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} prunes requests less than a week old. Export, or raise audit.budget."}
+      - alert: KesboxAuditUnsigned
+        expr: kesbox_audit_checkpoint_ok == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The HSM is not signing the audit log of {{ $labels.instance }}."}
+      - alert: KesboxCertificateExpiring
+        expr: kesbox_certificate_expiry_timestamp_seconds - time() < 21 * 86400
+        labels: {severity: warning}
+        annotations: {summary: "The {{ $labels.certificate }} certificate of {{ $labels.instance }} expires within three weeks."}
+      - alert: KesboxReloadFailed
+        expr: kesbox_config_current == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} runs on old settings and might not start again."}

@@ -1,0 +1,53 @@
+//! `kesbox status` and `kesbox doctor`.
+
+use std::fs;
+
+use kesbox_harness::{Fleet, Node, Run, eventually};
+use serde_json::json;
+
+#[test]
+fn status_shows_each_node_and_flags_those_that_disagree() {
+    let (mut first, fleet) = (Node::configured(), Fleet::create());
+    let one = fleet.release(1, &first.root.identity, json!({}));
+    fleet.attach(&mut first).init().start();
+    let mut second = first.sibling();
+    second.set("keystore.sqlite.path", first.path("keys.db").to_str());
+    fleet.attach(&mut second).local(&["init", "--join"]).succeeds();
+    let both = format!("{},{}", first.url(), second.start().url());
+    let status = || first.cli(&["status", "--server", &both]).run();
+
+    let shown = status().success();
+    assert_eq!(shown.matches(&one.digest).count(), 2, "{shown}");
+    for row in ["Ready", "HSM", "Key store", "Signers", "Audit", "Certificate"] {
+        assert_eq!(shown.lines().filter(|line| line.starts_with(row)).count(), 2, "{row}: {shown}");
+    }
+
+    let trust = fs::read_to_string(fleet.trust_file()).unwrap();
+    fs::write(second.path("trust.json"), trust.replace("bob", "cho")).unwrap();
+    second.stop().set("bundles.trust", "trust.json");
+    assert!(status().failure().contains(&second.address().to_string()));
+    second.start();
+    eventually("the difference shows", || status().stderr.contains("disagree on the trust file"));
+}
+
+#[test]
+fn doctor_says_how_to_mend_each_fault() {
+    let (mut node, fleet) = (Node::configured(), Fleet::create());
+    fleet.attach(&mut node).set("tls.ca", "missing.crt").set("cache.expiry.offline", "2h");
+    let report = node.local(&["doctor"]).run();
+    assert_eq!(report.code, Some(1));
+    for advice in ["missing.crt", "kesbox init", "kesbox bundle publish", "ride out 2h"] {
+        assert!(report.stdout.contains(advice), "{advice}: {}", report.stdout);
+    }
+    assert!(!node.path("state").exists() && !node.path("keys.db").exists());
+
+    let bundle = fleet.release(1, &node.root.identity, json!({}));
+    let ca = node.pki.ca_file();
+    let report = node.set("tls.ca", ca.to_str()).init().local(&["doctor"]).succeeds();
+    assert!(report.contains(&bundle.digest) && report.contains("no recovery key"), "{report}");
+
+    fs::write(node.path("wrong.pin"), "not the PIN").unwrap();
+    let report = node.set("hsm.pin_file", "wrong.pin").local(&["doctor"]).run();
+    let fault = report.stdout.lines().find(|line| line.starts_with("FAULT"));
+    assert!(fault.is_some_and(|line| line.contains("PIN")), "{}", report.stdout);
+}
