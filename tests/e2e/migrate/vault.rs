@@ -1,6 +1,10 @@
 //! Moving keys out of the real Vault, logged in with a role that can only read.
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use kesbox_harness::{Method, Node, Pki, Run, Vault, b64, vectors};
+use p256::ecdsa::signature::Signer;
+use p256::ecdsa::{Signature, SigningKey};
+use p256::pkcs8::EncodePublicKey;
 use serde_json::{Value, json};
 
 use super::{Kes, assert_serves_the_vectors, files_in, report, vector_entry};
@@ -25,6 +29,15 @@ fn approle(vault: &Vault, token_uses: u32) -> Value {
     })
 }
 
+/// Fills a K/V v1 engine as KES does.
+fn with_the_vectors(vault: Vault) -> Vault {
+    vault.mount("kv", "kv");
+    for (name, entry) in files_in(&vectors::keystore()) {
+        vault.post(&format!("kv/{name}"), json!({&name: entry}));
+    }
+    vault
+}
+
 fn kes(vault: &Vault, mut settings: Value) -> Kes {
     settings["endpoint"] = vault.url().into();
     Kes::with_config(&json!({"keystore": {"vault": settings}}).to_string())
@@ -39,11 +52,7 @@ fn assert_moves_the_vectors(kes: &Kes) {
 #[test]
 fn from_kv_v1_over_mutual_tls() {
     let pki = std::sync::Arc::new(Pki::create());
-    let (vault, client) = (Vault::with_tls(pki.clone()), pki.client());
-    vault.mount("kv", "kv");
-    for (name, entry) in files_in(&vectors::keystore()) {
-        vault.post(&format!("kv/{name}"), json!({&name: entry}));
-    }
+    let (vault, client) = (with_the_vectors(Vault::with_tls(pki.clone())), pki.client());
     let tls = json!({"ca": pki.ca_file(), "cert": client.cert_file, "key": client.key_file});
     assert_moves_the_vectors(&kes(&vault, json!({"approle": approle(&vault, 0), "tls": tls})));
 }
@@ -114,12 +123,32 @@ fn faults_in_vault_are_named() {
 
 #[test]
 fn a_token_that_runs_out_is_replaced() {
-    let vault = Vault::running();
-    vault.mount("kv", "kv");
-    for (name, entry) in files_in(&vectors::keystore()) {
-        vault.post(&format!("kv/{name}"), json!({&name: entry}));
-    }
+    let vault = with_the_vectors(Vault::running());
     // The listing takes one use, which leaves too few for the twelve keys.
     let kes = kes(&vault, json!({"approle": approle(&vault, 12)}));
+    assert_eq!(report(&mut kes.command(&["--dry-run", "--json"]), 0)["readable"], 12);
+}
+
+/// Vault's JWT method takes the same login as its Kubernetes one, and needs no cluster.
+#[test]
+fn a_kubernetes_login_reads_its_token_from_a_file() {
+    let (vault, issuer) =
+        (with_the_vectors(Vault::running()), SigningKey::from_slice(&[7; 32]).unwrap());
+    let public_key = issuer.verifying_key().to_public_key_pem(Default::default()).unwrap();
+    vault.post("sys/policies/acl/kes", json!({"policy": READ_ONLY}));
+    vault.post("sys/auth/kubernetes", json!({"type": "jwt"}));
+    vault.post("auth/kubernetes/config", json!({"jwt_validation_pubkeys": public_key}));
+    let role = json!({"role_type": "jwt", "user_claim": "sub", "bound_subject": "kes", "token_policies": "kes"});
+    vault.post("auth/kubernetes/role/kes", role);
+
+    let claims = json!({"sub": "kes", "iat": 1, "exp": jiff::Timestamp::now().as_second() + 3600});
+    let parts = [json!({"alg": "ES256"}), claims]
+        .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()));
+    let signature: Signature = issuer.sign(parts.join(".").as_bytes());
+    let token =
+        format!("{}.{}\n", parts.join("."), BASE64_URL_SAFE_NO_PAD.encode(signature.to_bytes()));
+
+    let kes = kes(&vault, json!({"kubernetes": {"role": "kes", "jwt": "./token"}}));
+    std::fs::write(kes.path("token"), token).unwrap();
     assert_eq!(report(&mut kes.command(&["--dry-run", "--json"]), 0)["readable"], 12);
 }
