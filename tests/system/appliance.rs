@@ -91,6 +91,7 @@ fn an_appliance_joins_a_store_that_exists() {
     fs::remove_dir_all(appliance.path("state/agent")).unwrap();
     fs::remove_file(appliance.path("state/appliance/settings.json")).unwrap();
     site.notice = appliance.restart_control();
+    site.wait_for_status("the gateway answers", |_| true);
     assert_contains(&site.enrol(&[]).fails(), "--join");
     site.enrol(&["--join"]).succeeds();
     site.wait_until_ready();
@@ -164,6 +165,7 @@ fn signers_rotate_through_settings() {
     let late = site.pack_settings();
     let late = signed_with_the_old_key(&site, late);
     site.sheet["version"] = json!(10);
+    site.fleet.resign(&site.fleet.primary).succeeds();
     site.push_policies(2);
     site.fleet.retire(&site.fleet.primary).succeeds();
     site.apply_settings().succeeds();

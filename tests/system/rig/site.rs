@@ -131,7 +131,8 @@ impl Site {
         let mut push = kesbox();
         push.args(["bundle", "push", "--server", &self.agent.to_string(), "--ca"])
             .arg(self.pki.ca_file());
-        push.arg(&bundle.file).env("MINIO_KES_API_KEY", self.operator.api_key()).succeeds();
+        push.env("MINIO_KES_CERT_FILE", &self.operator.cert_file);
+        push.env("MINIO_KES_KEY_FILE", &self.operator.key_file).arg(&bundle.file).succeeds();
         self.wait_until_ready();
     }
 
