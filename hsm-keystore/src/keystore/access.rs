@@ -16,6 +16,7 @@ pub const MOST_RECORDS: usize = MOST_WRITES / 2 - 2;
 
 /// How long a write competes with others before it gives up.
 const CONTENTION: Duration = Duration::from_secs(12);
+const JITTER_MILLISECONDS: u64 = 4;
 
 /// What the store had for one name.
 pub struct Found {
@@ -140,10 +141,10 @@ impl Inner {
         let (paths, expected): (Vec<_>, Vec<_>) = write.unchanged.iter().cloned().unzip();
         let new_header = write.header.as_ref().map(|new| view.auth.encode(path::HEADER, new));
         let header = new_header.as_ref().unwrap_or(&view.stored_header);
-        for round in 0_u64.. {
-            let (now, values) = self.read(&paths).await?;
+        let mut now = self.view().await?;
+        loop {
             let tip = now.tip()?;
-            if now.stored_header != view.stored_header || values != expected {
+            if now.stored_header != view.stored_header {
                 return Ok(false);
             }
             let next = tip.next(&now.auth, header, write.new_versions, write.changes.clone());
@@ -155,6 +156,7 @@ impl Inner {
                 ],
                 write: vec![(next.path(), Some(next.stored))],
             };
+            transaction.expect.extend(write.unchanged.iter().cloned());
             transaction
                 .write
                 .extend(new_header.clone().map(|new| (path::HEADER.into(), Some(new))));
@@ -163,13 +165,18 @@ impl Inner {
                 break;
             }
             attempts.again()?;
-            if round > 0 {
-                sleep(Duration::from_millis(rand::random_range(0..=round.min(10)))).await;
+            // Out of step with the winner, or this node could lose to it every time.
+            sleep(Duration::from_millis(rand::random_range(0..JITTER_MILLISECONDS))).await;
+            let (latest, values) =
+                tokio::try_join!(self.sync(), async { Ok(self.store.read(paths.clone()).await?) })?;
+            if values != expected {
+                return Ok(false);
             }
-            self.sync().await?;
+            now = latest;
         }
 
         // The write stands whatever fails from here on, and the upkeep task repeats these steps.
+        // Catching up within the turn also leaves other nodes a gap in which to write.
         self.cache.apply(&write.changes);
         if self.sync().await.is_ok() {
             drop(turn);

@@ -9,7 +9,9 @@ use super::format::{Authenticator, BackupNote, Digest, Header, Id, Position, Tip
 use super::memory::Mark;
 use crate::store::StoreError;
 
-const ENTRIES_A_PAGE: usize = 256;
+/// How far past its position a node looks at first, and when it turns out to be far behind.
+const FEW_ENTRIES: u64 = 4;
+const MANY_ENTRIES: u64 = 100;
 
 /// The store as it was when this node last caught up with it.
 pub struct View {
@@ -105,30 +107,36 @@ impl Inner {
     }
 
     async fn catch_up(&self, follower: &mut Follower) -> Result<Arc<View>> {
+        let mut ahead = FEW_ENTRIES;
         loop {
-            let Position { number, .. } = follower.position;
-            let (own, next) = (path::journal(number), path::journal(number + 1));
-            let [header, own, next, backup] =
-                self.store.get([path::HEADER, &own, &next, path::BACKUP_NOTE]).await?;
+            let number = follower.position.number;
+            let entries = (number..=number + ahead).map(path::journal);
+            let paths = [path::HEADER.into(), path::BACKUP_NOTE.into()].into_iter().chain(entries);
+            let mut values = self.store.read(paths.collect()).await?.into_iter();
+            let (header, backup) = (values.next().flatten(), values.next().flatten());
             let stored_header =
                 header.ok_or_else(|| StoreError::Missing(self.store.place().into()))?;
             let auth = self.authenticator(follower.store, &stored_header).await?;
             let header = auth.decode(path::HEADER, &stored_header)?;
 
-            let tip = match (Tip::at(&auth, follower.position, own), next) {
-                (None, _) => Err(format!("it lacks write {number}, which this node has seen")),
-                (Some(tip), None) if tip.entry.header == Digest::of(&stored_header) => Ok(tip),
-                (Some(_), None) => Err("its header is not the one that was last written".into()),
-                (Some(_), Some(_)) => match self.entries_after(&auth, follower.position).await? {
-                    None => Err(format!("its journal is broken after write {number}")),
-                    Some(entries) => {
-                        for tip in entries {
-                            self.cache.apply(&tip.entry.changes);
-                            follower.position = tip.position;
-                        }
+            let history = follower.position.follow(&auth, values.map_while(|entry| entry));
+            let tip = match history {
+                None => Err(format!(
+                    "its journal lacks write {number} as this node saw it, or breaks after it"
+                )),
+                Some((own, mut later)) => {
+                    for tip in &later {
+                        self.cache.apply(&tip.entry.changes);
+                        follower.position = tip.position;
+                    }
+                    if later.len() as u64 == ahead {
+                        ahead = MANY_ENTRIES;
                         continue;
                     }
-                },
+                    Some(later.pop().unwrap_or(own))
+                        .filter(|tip| tip.entry.header == Digest::of(&stored_header))
+                        .ok_or_else(|| "its header is not the one that was last written".into())
+                }
             };
             // A damaged note counts as no backup, which errs on the safe side.
             let backup = backup.and_then(|note| auth.decode(path::BACKUP_NOTE, &note).ok());
@@ -143,7 +151,9 @@ impl Inner {
         position: Position,
     ) -> Result<Option<Vec<Tip>>> {
         let start = path::journal(position.number);
-        Ok(position.follow(auth, self.store.page(path::JOURNAL, &start, ENTRIES_A_PAGE).await?))
+        let page = self.store.page(path::JOURNAL, &start, MANY_ENTRIES as usize).await?;
+        let history = position.follow(auth, page.into_iter().map(|(_, stored)| stored));
+        Ok(history.map(|(_, later)| later))
     }
 
     /// The store key needs the HSM once in the life of the process.

@@ -89,11 +89,6 @@ impl Tip {
         Some(Self { position: Position { number, digest: Digest::of(&stored) }, entry, stored })
     }
 
-    /// Reads what should be the entry at `position`.
-    pub fn at(auth: &Authenticator, position: Position, stored: Option<Vec<u8>>) -> Option<Self> {
-        Self::decode(auth, position.number, stored?).filter(|tip| tip.position == position)
-    }
-
     pub fn path(&self) -> String {
         path::journal(self.position.number)
     }
@@ -105,18 +100,22 @@ impl Tip {
 }
 
 impl Position {
-    /// The entries that follow this position in a page of the journal which begins at it.
-    /// `None` if the page does not continue this history.
-    pub fn follow(self, auth: &Authenticator, page: Vec<(String, Vec<u8>)>) -> Option<Vec<Tip>> {
-        let mut page = page.into_iter().map(|(_, stored)| stored);
-        let mut last = Tip::at(auth, self, page.next())?.position;
-        page.map(|stored| {
+    /// Reads a run of the journal that should begin at this position: that entry, and the later
+    /// ones. `None` if the run does not continue this history.
+    pub fn follow(
+        self,
+        auth: &Authenticator,
+        mut run: impl Iterator<Item = Vec<u8>>,
+    ) -> Option<(Tip, Vec<Tip>)> {
+        let own = Tip::decode(auth, self.number, run.next()?).filter(|tip| tip.position == self)?;
+        let mut last = self;
+        let later = run.map(|stored| {
             let tip = Tip::decode(auth, last.number + 1, stored)?;
             let follows = tip.entry.previous == Some(last.digest);
             last = tip.position;
             follows.then_some(tip)
-        })
-        .collect()
+        });
+        Some((own, later.collect::<Option<_>>()?))
     }
 }
 

@@ -8,8 +8,8 @@ use crate::crypto::Cipher;
 use crate::hsm::Wrapped;
 use crate::keystore::error::{KeyError, Result};
 
-/// Keeps the largest record, with RSA-4096 wrapping, within one etcd request.
-pub const MOST_VERSIONS: usize = 500;
+/// One etcd request holds the old and the new record, which at this size fit even with RSA-4096.
+pub const MOST_VERSIONS: usize = 400;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
@@ -177,5 +177,39 @@ impl VersionInfo {
     /// What ties this version's secret to the store, the name and the version.
     pub(in crate::keystore) fn binding(&self, store: Id, name: &str) -> Vec<u8> {
         store.binding(&format!("version {} of {name}", self.id))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fullest_record_can_be_deleted_and_rewritten_within_one_etcd_request() {
+        let identity = "a".repeat(64);
+        let info = VersionInfo {
+            id: Id::random(),
+            number: 0,
+            cipher: Cipher::ChaCha20,
+            created_at: Some(Timestamp::now()),
+            created_by: Some(identity.clone()),
+            deleted: None,
+            current: false,
+        };
+        // RSA-4096 with a signature and a long label.
+        let wrapped = Wrapped::from_bytes(vec![0; 800]);
+        let secret = Protection { wrapping: Id::random(), wrapped, seal: Some(Blob(vec![0; 121])) };
+        let mut record = Record::with_version(None, StoredVersion { info, secret }).unwrap();
+        for _ in 1..MOST_VERSIONS {
+            record = Record::with_version(Some(&record), record.versions[0].clone()).unwrap();
+        }
+        let one_more = Record::with_version(Some(&record), record.versions[0].clone());
+        assert!(matches!(one_more, Err(KeyError::TooManyVersions)));
+
+        record.delete(Some(&identity)).unwrap();
+        let auth = Authenticator::new(Id::random(), &[0; 32]).unwrap();
+        let [(_, stored), _] = record.encode(&auth, "name");
+        let size = stored.unwrap().len();
+        assert!(2 * size < (3 << 19) - (64 << 10), "{size}");
     }
 }
