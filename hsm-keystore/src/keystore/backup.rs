@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use sha2::{Digest as _, Sha256};
 
 use super::error::{KeyError, Result};
-use super::format::{Authenticator, Digest, Header, Record, path, peek};
+use super::format::{Authenticator, Digest, Header, Record, StoredDocument, path, peek};
 use super::setup::holds_anything;
 use crate::recovery::RecoveryInfo;
 use crate::store::{MOST_BYTES, MOST_WRITES, Store, StoreError, StoreSettings, Transaction};
@@ -132,6 +132,10 @@ impl Backup {
     pub(super) fn record(&self, auth: &Authenticator, name: &str) -> Result<Option<Record>> {
         let shelves = path::shelves(name).map(|path| self.entries.get(&path).map(Vec::as_slice));
         Record::decode(auth, name, shelves)
+    }
+
+    pub(super) fn document(&self, listed: &StoredDocument) -> Option<Vec<u8>> {
+        listed.assemble(listed.paths().map(|path| self.entries.get(&path).cloned()))
     }
 
     pub(super) fn under(

@@ -2,6 +2,8 @@
 //!
 //! The authenticated header lists each with its digest, so none can be altered or removed alone.
 
+use std::sync::Arc;
+
 use tokio::sync::watch;
 
 use super::Keystore;
@@ -73,11 +75,8 @@ impl Keystore {
             digest: Digest::of(value),
         };
 
-        // etcd takes one part at a time. Nothing refers to them until the header does.
-        for (path, part) in new.paths().zip(value.chunks(MOST_BYTES)) {
-            let write = vec![(path, Some(part.to_vec()))];
-            self.inner.store.commit(Transaction { expect: Vec::new(), write }).await?;
-        }
+        // Nothing refers to the parts until the header does.
+        self.write_parts(&new, value).await?;
         match self.switch(name, old_edit, &new).await {
             Err(KeyError::Conflict) => {
                 let write = new.paths().map(|path| (path, None)).collect();
@@ -93,7 +92,16 @@ impl Keystore {
         self.inner.header_changes.subscribe()
     }
 
-    async fn listed(&self, name: &str) -> Result<(std::sync::Arc<View>, Option<StoredDocument>)> {
+    /// One at a time, as etcd takes no more.
+    pub(super) async fn write_parts(&self, document: &StoredDocument, value: &[u8]) -> Result<()> {
+        for (path, part) in document.paths().zip(value.chunks(MOST_BYTES)) {
+            let write = vec![(path, Some(part.to_vec()))];
+            self.inner.store.commit(Transaction { expect: Vec::new(), write }).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn listed(&self, name: &str) -> Result<(Arc<View>, Option<StoredDocument>)> {
         let subject = [Subject::Document(name.into())];
         let seen = self.inner.memory.edits(&subject).await?.pop().flatten();
         let (view, _) = self.inner.read(&[]).await?;

@@ -14,6 +14,7 @@ mod key;
 mod keyring;
 mod lifecycle;
 mod memory;
+mod mend;
 mod migrate;
 mod rewrap;
 mod setup;

@@ -4,6 +4,7 @@
 //! new needs the old key, and each record can be moved by itself, in any order, any number of times.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use super::Keystore;
 use super::access::{Attempts, Found, MOST_RECORDS, Write};
@@ -105,7 +106,7 @@ impl Keystore {
         &self,
         moved: &mut Rewrapped,
         progress: &impl Fn(Progress),
-    ) -> Result<std::sync::Arc<View>> {
+    ) -> Result<Arc<View>> {
         loop {
             let view = self.inner.sync().await?;
             view.tip()?;

@@ -1,10 +1,8 @@
-//! Checking a whole store against itself and against what this node has seen, and settling the
-//! differences: by mending records from a backup, or by accepting the loss.
+//! Checking a whole store against itself and against what this node has seen, and accepting a loss.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use super::access::{Attempts, Write};
 use super::error::{KeyError, Result};
 use super::format::{
     Authenticator, BackupNote, Change, Digest, Edit, Header, Position, Subject, Tip, path,
@@ -115,36 +113,6 @@ impl Keystore {
         let is_reset = self.inner.memory.reset(Some(*mark), mark.store, position, &contents.edits);
         is_reset.await?.then_some(()).ok_or(KeyError::Conflict)
     }
-
-    /// Puts back from a backup the record of a key that is damaged, missing or behind. Returns
-    /// false if the backup has nothing better than the store.
-    ///
-    /// If the backup's record is older than what this node saw, it stays refused until accepted.
-    pub async fn mend(&self, finding: &Finding, backup: &Backup) -> Result<bool> {
-        let (name, stored) = match finding {
-            Finding::Behind { subject: Subject::Key(name), stored, .. } => (name, *stored),
-            Finding::Damaged { subject: Subject::Key(name), .. } => (name, None),
-            _ => return Ok(false),
-        };
-        let attempts = Attempts::new();
-        loop {
-            let (view, found) = self.inner.find(name).await?;
-            view.tip()?;
-            let Ok(Some(record)) = backup.record(&view.auth, name) else { return Ok(false) };
-            let is_known = |id| view.header.wrappings().any(|wrapping| wrapping.id == id);
-            let is_usable = record.versions.iter().all(|version| is_known(version.secret.wrapping));
-            let is_better = stored.is_none_or(|stored| record.edit.number > stored.number);
-            if found.record.is_ok() || !is_usable || !is_better {
-                return Ok(false);
-            }
-            let mut write = Write::default();
-            write.put(&view, &found, &record);
-            if self.inner.commit(&view, &write).await? {
-                return Ok(true);
-            }
-            attempts.again()?;
-        }
-    }
 }
 
 impl Survey {
@@ -175,8 +143,7 @@ impl Backup {
                 }
             };
             let Some(record) = record else { continue };
-            let is_known = |id| header.wrappings().any(|wrapping| wrapping.id == id);
-            if !record.versions.iter().all(|version| is_known(version.secret.wrapping)) {
+            if !header.can_unwrap(&record) {
                 let fault = format!("{subject} needs a retired wrapping key");
                 damaged.insert(subject.clone(), KeyError::Damaged(fault));
             }
@@ -185,8 +152,7 @@ impl Backup {
         }
         for (name, document) in &header.documents {
             let subject = Subject::Document(name.clone());
-            let parts = document.paths().map(|path| self.entries.get(&path).cloned());
-            if document.assemble(parts).is_none() {
+            if self.document(document).is_none() {
                 let fault = KeyError::Damaged(format!("the stored {subject} was altered"));
                 damaged.insert(subject.clone(), fault);
             }
@@ -229,7 +195,7 @@ impl fmt::Display for Finding {
                 write!(f, "{subject} is missing; this node saw it {seen}")
             }
             Self::Behind { subject, seen, stored: Some(stored) } => {
-                write!(f, "{subject} is as {stored}; this node saw it {seen}")
+                write!(f, "{subject} was last {stored}; this node saw it {seen}")
             }
             Self::Damaged { fault, .. } => fault.fmt(f),
         }

@@ -2,11 +2,11 @@
 
 mod session;
 
-use std::fs::File;
+use std::fs::{self, DirEntry, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use kesbox_keystore::{Backup, Keystore, Survey};
+use kesbox_keystore::{Backup, Keystore, LARGEST_DOCUMENT, Survey};
 
 pub use self::session::{Session, runtime, start_hsms};
 use super::output::{Inert, date, print_line};
@@ -44,12 +44,14 @@ enum Command {
     },
     /// Put back single records that are damaged or missing, from a backup
     Mend {
-        backup: PathBuf,
+        /// Not needed for a bundle or blocks of which this node has its own copy
+        backup: Option<PathBuf>,
         #[command(flatten)]
         config: ConfigArg,
     },
     /// Write a backup into an empty store, SQLite or etcd
     Restore {
+        /// A file from `kesbox backup`
         backup: PathBuf,
         #[command(flatten)]
         config: ConfigArg,
@@ -61,7 +63,9 @@ impl Args {
         match self.command {
             Command::Check(config) => check(&Session::open(&config.path)?),
             Command::Accept { config, confirm } => accept(&Session::open(&config.path)?, confirm),
-            Command::Mend { backup, config } => mend(&Session::open(&config.path)?, &backup),
+            Command::Mend { backup, config } => {
+                mend(&Session::open(&config.path)?, backup.as_deref())
+            }
             Command::Restore { backup, config } => restore(&config.path, &backup),
         }
     }
@@ -124,17 +128,21 @@ fn accept(session: &Session, confirm: Option<String>) -> Result<()> {
     print_line("This node now takes the store as it is. Every other node needs the same.")
 }
 
-fn mend(session: &Session, file: &Path) -> Result<()> {
-    let backup = read_backup(file)?;
+fn mend(session: &Session, file: Option<&Path>) -> Result<()> {
+    let backup = file.map(read_backup).transpose()?;
+    // The node keeps its last bundle and blocks there, which may be newer than any backup.
+    let own_files = fs::read_dir(session.config.state.join("bundles")).into_iter().flatten();
+    let read = |entry: DirEntry| files::read(&entry.path(), LARGEST_DOCUMENT as u64).ok();
+    let copies: Vec<_> = own_files.flatten().filter_map(read).collect();
+
     for finding in session.block_on(session.keystore.survey())?.findings {
-        let subject = finding.subject();
-        let change = (Change::new(Action::StoreMend).with("backup", file))
-            .with("finding", finding.to_string());
-        let outcome = match session.apply(change, session.keystore.mend(&finding, &backup))? {
+        let change = Change::new(Action::StoreMend).with("backup", file);
+        let mending = session.keystore.mend(&finding, backup.as_ref(), &copies);
+        let outcome = match session.apply(change.with("finding", finding.to_string()), mending)? {
             true => "Put back",
-            false => "The backup has nothing usable for",
+            false => "Found no usable copy of",
         };
-        print_line(format_args!("{outcome} {}.", Inert(subject.to_string())))?;
+        print_line(format_args!("{outcome} {}.", Inert(finding.subject().to_string())))?;
     }
     check(session)
 }

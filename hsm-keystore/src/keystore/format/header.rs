@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blob, Digest, Edit, Id, path};
+use super::{Blob, Digest, Edit, Id, Record, path};
 use crate::hsm::{Canary, Wrapped};
 use crate::recovery::RecoveryInfo;
 
@@ -55,6 +55,12 @@ impl Header {
 
     pub fn wrappings(&self) -> impl Iterator<Item = &Wrapping> {
         std::iter::once(&self.wrapping).chain(&self.previous)
+    }
+
+    /// Whether no version of the record needs a retired wrapping key.
+    pub fn can_unwrap(&self, record: &Record) -> bool {
+        let is_known = |id| self.wrappings().any(|wrapping| wrapping.id == id);
+        record.versions.iter().all(|version| is_known(version.secret.wrapping))
     }
 }
 

@@ -1,0 +1,63 @@
+//! Putting back single records and documents that are damaged or lost.
+
+use super::access::{Attempts, Write};
+use super::error::Result;
+use super::format::{Digest, Edit, Subject};
+use super::{Backup, Finding, Keystore};
+
+impl Keystore {
+    /// Mends one finding from a backup or, for a document, from any of `copies` that is the very
+    /// value. Returns false if none of them has anything better than the store.
+    ///
+    /// A record that is older than what this node saw stays refused until that is accepted.
+    pub async fn mend(
+        &self,
+        finding: &Finding,
+        backup: Option<&Backup>,
+        copies: &[Vec<u8>],
+    ) -> Result<bool> {
+        let stored = match finding {
+            Finding::Behind { stored, .. } => *stored,
+            Finding::Damaged { .. } => None,
+        };
+        match (finding.subject(), backup) {
+            (Subject::Key(name), Some(backup)) => self.mend_record(name, stored, backup).await,
+            (Subject::Key(_), None) => Ok(false),
+            (Subject::Document(name), _) => self.mend_document(name, backup, copies).await,
+        }
+    }
+
+    async fn mend_record(&self, name: &str, stored: Option<Edit>, backup: &Backup) -> Result<bool> {
+        let attempts = Attempts::new();
+        loop {
+            let (view, found) = self.inner.find(name).await?;
+            view.tip()?;
+            let Ok(Some(record)) = backup.record(&view.auth, name) else { return Ok(false) };
+            let is_better = stored.is_none_or(|stored| record.edit.number > stored.number);
+            if found.record.is_ok() || !is_better || !view.header.can_unwrap(&record) {
+                return Ok(false);
+            }
+            let mut write = Write::default();
+            write.put(&view, &found, &record);
+            if self.inner.commit(&view, &write).await? {
+                return Ok(true);
+            }
+            attempts.again()?;
+        }
+    }
+
+    /// The header's digest decides, so the copies need not be trusted.
+    async fn mend_document(
+        &self,
+        name: &str,
+        backup: Option<&Backup>,
+        copies: &[Vec<u8>],
+    ) -> Result<bool> {
+        let (_, Some(listed)) = self.listed(name).await? else { return Ok(false) };
+        let backed_up = backup.and_then(|backup| backup.document(&listed));
+        match backed_up.iter().chain(copies).find(|value| Digest::of(value) == listed.digest) {
+            Some(value) => self.write_parts(&listed, value).await.map(|()| true),
+            None => Ok(false),
+        }
+    }
+}
