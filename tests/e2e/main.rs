@@ -9,6 +9,7 @@ mod dev;
 mod diagnosis;
 mod hsm;
 mod hsm_outages;
+mod keys;
 mod limits;
 mod migrate;
 mod minio;

@@ -94,7 +94,13 @@ impl Etcd {
         let (peer, url) = (self.peer_url(index), &self.endpoints()[index]);
         let mut command = tool("etcd");
         (command.args(self.membership(index)))
-            .args(["--listen-peer-urls", &peer, "--logger=zap", "--enable-grpc-gateway=false"])
+            .args([
+                "--listen-peer-urls",
+                &peer,
+                "--logger=zap",
+                "--log-level=error",
+                "--enable-grpc-gateway=false",
+            ])
             .args(["--listen-client-urls", url, "--advertise-client-urls", url])
             .arg("--client-cert-auth")
             .args([Path::new("--trusted-ca-file"), &self.pki.ca_file()])

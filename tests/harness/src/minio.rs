@@ -7,7 +7,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::{Daemon, Port, Run, tool};
+use crate::{Credentials, Daemon, Node, Port, Run, tool};
 
 /// A single-drive MinIO on plain HTTP. To `mc` it is the alias `local`.
 pub struct Minio {
@@ -36,6 +36,16 @@ impl Minio {
     pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
         self.environment.push((name.as_ref().into(), value.as_ref().into()));
         self
+    }
+
+    /// From its next start, takes its keys from `nodes`, as the holder of `credentials`.
+    pub fn use_kms(&mut self, nodes: &[&Node], credentials: &Credentials, key: &str) -> &mut Self {
+        let endpoints: Vec<_> = nodes.iter().map(|node| node.url()).collect();
+        self.env("MINIO_KMS_KES_ENDPOINT", endpoints.join(","))
+            .env("MINIO_KMS_KES_KEY_NAME", key)
+            .env("MINIO_KMS_KES_CERT_FILE", &credentials.cert_file)
+            .env("MINIO_KMS_KES_KEY_FILE", &credentials.key_file)
+            .env("MINIO_KMS_KES_CAPATH", nodes[0].pki.ca_file())
     }
 
     /// Starts the server, on the same port and data each time, and waits until it serves.
