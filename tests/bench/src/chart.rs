@@ -1,6 +1,7 @@
 //! The results as an SVG bar chart.
 
-use crate::report::{Row, figure};
+use crate::markdown::figure;
+use crate::report::Row;
 use crate::servers::Kind;
 
 const WIDTH: usize = 760;

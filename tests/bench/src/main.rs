@@ -4,11 +4,15 @@ mod calls;
 mod chart;
 mod floor;
 mod load;
+mod markdown;
+mod parts;
 mod report;
 mod scenario;
 mod servers;
+mod site;
 mod system;
 mod tls;
+mod usage;
 
 use std::fs;
 use std::path::PathBuf;
@@ -16,13 +20,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use clap::builder::PossibleValuesParser;
+use clap::builder::{PossibleValue, PossibleValuesParser};
 
+use crate::markdown::Page;
+use crate::parts::{Bench, PARTS, SOAK, Sizes};
 use crate::report::{Row, Runs};
 use crate::scenario::{SCENARIOS, Scenario, Work};
 use crate::servers::{External, Kind, Server};
 use crate::system::Cores;
 
+const REQUESTS: &str = "requests";
 const IDLE: &str = "idle";
 const IDLE_CONNECTIONS: usize = 500;
 
@@ -31,15 +38,15 @@ const IDLE_CONNECTIONS: usize = 500;
 #[derive(Parser)]
 #[command(args_conflicts_with_subcommands = true)]
 struct Options {
-    /// What to measure; `idle` is the memory of an open connection [default: all]
-    #[arg(value_parser = PossibleValuesParser::new(SCENARIOS.iter().map(|s| s.name).chain([IDLE])))]
-    scenarios: Vec<String>,
+    /// What to measure [default: all but the soak; with --servers or --address, the requests]
+    #[arg(value_parser = names())]
+    names: Vec<String>,
 
-    /// Whom to measure [default: all that it starts; with --address, floor and external]
+    /// Whom to send the requests [default: all that it starts; with --address, floor and external]
     #[arg(long, value_delimiter = ',')]
     servers: Vec<Kind>,
 
-    /// The length of each run; from 10 on, the course of the memory is shown too
+    /// The length of each run
     #[arg(long, default_value_t = 1.0)]
     seconds: f64,
 
@@ -47,7 +54,7 @@ struct Options {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
 
-    /// Keys on the crowded server, which has as many identities and a tenth as many policies
+    /// Keys on the crowded server, and identities in its bundle and the large one, ten to a policy
     #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(10..=100_000))]
     crowd: u32,
 
@@ -60,6 +67,9 @@ struct Options {
     svg: Option<PathBuf>,
 
     #[command(flatten)]
+    sizes: Sizes,
+
+    #[command(flatten)]
     external: Option<External>,
 
     #[command(subcommand)]
@@ -70,63 +80,96 @@ struct Options {
 enum Helper {
     #[command(hide = true)]
     Floor(floor::Floor),
+    #[command(hide = true)]
+    Time(usage::Timer),
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    if let Some(Helper::Floor(floor)) = options.helper {
-        return floor.serve();
+    match options.helper {
+        Some(Helper::Floor(floor)) => return floor.serve(),
+        Some(Helper::Time(timer)) => return timer.run(),
+        None => {}
     }
     ensure!((0.05..=3600.0).contains(&options.seconds), "--seconds must be from 0.05 to 3600");
-    let scenarios: Vec<_> = SCENARIOS.into_iter().filter(|s| options.selects(s.name)).collect();
 
     system::end_children_on_panic();
     system::allow_many_connections()?;
-    let cores = Cores::choose()?;
-    let start = |takes_part: &dyn Fn(Kind) -> bool| {
-        let kinds: Vec<_> = options.kinds().into_iter().filter(|&kind| takes_part(kind)).collect();
-        system::move_to(cores.server)?;
-        let servers = servers::start(&kinds, options.crowd, options.external.as_ref());
-        system::move_to(cores.load).and(servers)
+    let (cores, page) = (Cores::choose()?, Page::default());
+    page.say(&options.method());
+    let rows = requests(&options, &cores, &page)?;
+    let bench = Bench {
+        sizes: &options.sizes,
+        crowd: options.crowd,
+        rounds: options.rounds,
+        run: Duration::from_secs_f64(options.seconds),
+        cores: &cores,
+        page: &page,
+        site: site::Site::create(),
     };
-    // Servers of their own: these have no freed memory to reuse, and leave none to the others.
-    let idle = idle_costs(&start(&|kind| options.selects(IDLE) && kind.holds_idle_connections())?)?;
-    let servers = start(&|kind| scenarios.iter().any(|&s| kind.version_of(s).is_some()))?;
-
-    let mut transcript = String::new();
-    let mut say = |text: &str| {
-        println!("{text}");
-        transcript.extend([text, "\n"]);
-    };
-    say(&options.method());
-    idle.iter().for_each(|line| say(line));
-    let (mut rows, mut warm) = (Vec::new(), WarmKeys::default());
-    for (index, &scenario) in scenarios.iter().enumerate() {
-        if index == 0 {
-            say(&format!("\n{}", report::heading()));
-        }
-        let measured = measure(scenario, &servers, &options, &mut warm)?;
-        measured.iter().for_each(|row| say(&row.line()));
-        rows.extend(measured);
-    }
-    if !rows.is_empty() {
-        say(&format!("\n{}", report::LEGEND));
-    }
-    rows.iter().filter_map(Row::memory_trend).for_each(|line| say(&line));
-    if let WarmKeys { requests: requests @ 1.., unwraps } = warm {
-        say(&format!("\nHSM unwraps during kesbox's {requests} measured requests: {unwraps}."));
+    for part in PARTS.iter().filter(|part| options.selects_part(part.name)) {
+        page.say(&format!("\n## {}", part.title));
+        cores.use_all()?;
+        (part.run)(&bench).context(part.name)?;
     }
 
-    for (path, content) in [(&options.markdown, transcript), (&options.svg, chart::svg(&rows))] {
+    let files = [(&options.markdown, page.into_text()), (&options.svg, chart::svg(&rows))];
+    for (path, content) in files {
         let Some(path) = path else { continue };
         fs::write(path, content).with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())
 }
 
+fn names() -> PossibleValuesParser {
+    let name = |name, help: &'static str| PossibleValue::new(name).help(help);
+    let requests = [name(REQUESTS, "All of the following up to `idle`")];
+    let scenarios = SCENARIOS.map(|scenario| PossibleValue::new(scenario.name));
+    let idle = [name(IDLE, "The memory of an open connection")];
+    let parts = PARTS.map(|part| name(part.name, part.title));
+    PossibleValuesParser::new([&requests[..], &scenarios, &idle, &parts].concat())
+}
+
+fn requests(options: &Options, cores: &Cores, page: &Page) -> Result<Vec<Row>> {
+    let scenarios: Vec<_> = SCENARIOS.into_iter().filter(|s| options.selects(s.name)).collect();
+    let start = |takes_part: &dyn Fn(Kind) -> bool| {
+        let kinds: Vec<_> = options.kinds().into_iter().filter(|&kind| takes_part(kind)).collect();
+        cores.start_apart(|| servers::start(&kinds, options.crowd, options.external.as_ref()))
+    };
+    // Servers of their own: these have no freed memory to reuse, and leave none to the others.
+    let idle = idle_costs(&start(&|kind| options.selects(IDLE) && kind.holds_idle_connections())?)?;
+    let servers = start(&|kind| scenarios.iter().any(|&s| kind.version_of(s).is_some()))?;
+
+    idle.iter().for_each(|line| page.say(line));
+    let (mut rows, mut warm) = (Vec::new(), WarmKeys::default());
+    for (index, &scenario) in scenarios.iter().enumerate() {
+        if index == 0 {
+            page.heading(&report::TABLE);
+        }
+        let measured = measure(scenario, &servers, options, &mut warm)?;
+        measured.iter().for_each(|row| page.row(&report::TABLE, &row.cells));
+        rows.extend(measured);
+    }
+    if !rows.is_empty() {
+        page.paragraph(report::LEGEND);
+    }
+    if let WarmKeys { requests: requests @ 1.., unwraps } = warm {
+        page.paragraph(&format!(
+            "HSM unwraps during kesbox's {requests} measured requests: {unwraps}."
+        ));
+    }
+    Ok(rows)
+}
+
 impl Options {
-    fn selects(&self, name: &str) -> bool {
-        self.scenarios.is_empty() || self.scenarios.iter().any(|selected| selected == name)
+    fn selects(&self, row: &str) -> bool {
+        self.names.is_empty() || self.names.iter().any(|name| name == row || name == REQUESTS)
+    }
+
+    fn selects_part(&self, part: &str) -> bool {
+        let is_default =
+            self.names.is_empty() && self.servers.is_empty() && self.external.is_none();
+        (is_default && part != SOAK) || self.names.iter().any(|name| name == part)
     }
 
     fn kinds(&self) -> Vec<Kind> {

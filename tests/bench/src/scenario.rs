@@ -28,6 +28,12 @@ pub enum Transport {
     Handshakes {
         resumed: bool,
     },
+    /// One HTTP/1.1 connection that pauses between its requests.
+    Quiet,
+    /// HTTP/1.1 connections that send a few bytes at a time.
+    Trickle {
+        connections: usize,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -37,8 +43,8 @@ pub struct Scenario {
     pub transport: Transport,
 }
 
-const BUSY_HTTP2: Transport = Transport::Http2 { streams: 64 };
-const BUSY_HTTP1: Transport = Transport::Http1 { connections: 32 };
+pub const BUSY_HTTP2: Transport = Transport::Http2 { streams: 64 };
+pub const BUSY_HTTP1: Transport = Transport::Http1 { connections: 32 };
 const HEAVY_HTTP2: Transport = Transport::Http2 { streams: 4 };
 const HEAVY_HTTP1: Transport = Transport::Http1 { connections: 4 };
 
@@ -65,6 +71,10 @@ pub const SCENARIOS: [Scenario; 16] = [
 impl Scenario {
     const fn new(name: &'static str, work: Work, transport: Transport) -> Self {
         Self { name, work, transport }
+    }
+
+    pub fn named(name: &str) -> Self {
+        SCENARIOS.into_iter().find(|scenario| scenario.name == name).expect("it is a scenario")
     }
 
     /// What the floor runs beside this scenario. It parses nothing, so it has no HTTP/2, and

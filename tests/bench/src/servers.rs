@@ -4,23 +4,18 @@ use std::any::Any;
 use std::path::PathBuf;
 use std::process::Command;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use kesbox_harness::{
-    Client, Credentials, Daemon, Fleet, Method, Node, Pki, Protocol, Token, Vault,
-};
-use rustls::version::TLS13;
-use serde_json::{Value, json};
+use kesbox_harness::{Client, Daemon, Fleet, Method, Node, Protocol};
 
 use crate::calls::Api;
 use crate::load::{Endpoint, Load};
 use crate::scenario::{Scenario, Transport, Work};
+use crate::site::{self, KEY, Site, key_names, unwraps};
 use crate::{floor, tls};
 
-const KEY: &str = "kesbox-bench";
 const CREATES_AT_ONCE: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -74,18 +69,17 @@ pub struct Server {
 
 /// Starts each kind on the calling thread's core.
 pub fn start(kinds: &[Kind], crowd: u32, external: Option<&External>) -> Result<Vec<Server>> {
-    let pki = Arc::new(Pki::create());
-    let site = Site { app: pki.client(), pki };
+    let site = Site::create();
     let start = |&kind: &Kind| {
         eprintln!("Starting {kind}");
         let server = match kind {
             Kind::Floor => site.floor()?,
             Kind::Kesbox | Kind::Inline => site.kesbox(kind, 1),
             Kind::Crowded => site.kesbox(kind, crowd),
-            Kind::Vault => site.vault(),
+            Kind::Vault => site.transit(),
             Kind::External => external.context("the external server needs --address")?.server()?,
         };
-        server.create_keys()?;
+        server.endpoint.create_keys(&server.keys)?;
         eprintln!("  at {}, processes {:?}", server.endpoint.address, server.endpoint.pids);
         Ok(server)
     };
@@ -117,27 +111,42 @@ impl fmt::Display for Kind {
 }
 
 impl Server {
+    fn with_one_key(kind: Kind, endpoint: Endpoint, parts: impl Any) -> Self {
+        Self { kind, endpoint, keys: vec![KEY.into()], parts: Box::new(parts) }
+    }
+
     /// A load over all of the server's keys, which this also warms. `None` if it has no such route.
     pub fn load(&self, work: Work) -> Result<Option<Rc<Load>>> {
-        let client = self.client();
-        let calls = self.keys.iter().map(|key| self.endpoint.api.call(&client, work, key));
-        let calls: Option<Vec<_>> = calls.collect::<Result<_>>()?;
-        calls.map(|calls| Load::new(self.endpoint.clone(), calls)).transpose()
+        self.endpoint.try_load(work, &self.keys)
     }
 
     /// How often a kesbox started here has had its HSM unwrap a key.
     pub fn unwraps(&self) -> Option<u64> {
         let (node, _) = self.parts.downcast_ref::<(Node, Option<Fleet>)>()?;
-        Some(node.metric(r#"kesbox_hsm_calls_total{call="unwrap"}"#) as u64)
+        Some(unwraps(node))
+    }
+}
+
+impl Endpoint {
+    /// A load over these keys, which this also warms.
+    pub fn load(&self, work: Work, keys: &[String]) -> Result<Rc<Load>> {
+        self.try_load(work, keys)?.context("the server has no route for this work")
+    }
+
+    fn try_load(&self, work: Work, keys: &[String]) -> Result<Option<Rc<Load>>> {
+        let client = self.client();
+        let calls = keys.iter().map(|key| self.api.call(&client, work, key));
+        let calls: Option<Vec<_>> = calls.collect::<Result<_>>()?;
+        calls.map(|calls| Load::new(self.clone(), calls)).transpose()
     }
 
     fn client(&self) -> Client {
-        let url = format!("https://{}", self.endpoint.address);
-        Client::new(&url, self.endpoint.tls.clone(), Protocol::Http1)
+        let url = format!("https://{}", self.address);
+        Client::new(&url, self.tls.clone(), Protocol::Http1)
     }
 
-    fn create_keys(&self) -> Result<()> {
-        if !matches!(self.endpoint.api, Api::Kes) {
+    pub fn create_keys(&self, keys: &[String]) -> Result<()> {
+        if !matches!(self.api, Api::Kes) {
             return Ok(());
         }
         let client = &self.client();
@@ -148,7 +157,7 @@ impl Server {
             Ok(())
         };
         thread::scope(|scope| {
-            let shares = self.keys.chunks(self.keys.len().div_ceil(CREATES_AT_ONCE));
+            let shares = keys.chunks(keys.len().div_ceil(CREATES_AT_ONCE));
             let threads: Vec<_> =
                 shares.map(|keys| scope.spawn(move || keys.iter().try_for_each(create))).collect();
             threads
@@ -166,13 +175,8 @@ impl External {
             api: Api::Kes,
             pids: self.pid.clone(),
         };
-        Ok(Server { kind: Kind::External, endpoint, keys: vec![KEY.into()], parts: Box::new(()) })
+        Ok(Server::with_one_key(Kind::External, endpoint, ()))
     }
-}
-
-struct Site {
-    pki: Arc<Pki>,
-    app: Credentials,
 }
 
 impl Site {
@@ -185,54 +189,26 @@ impl Site {
             own.key_file,
         ]));
         let address = floor.wait_for_line(floor::LISTENING).replace(floor::LISTENING, "");
-        Ok(self.server(Kind::Floor, &address, Api::Floor, vec![floor.pid()], floor))
+        let endpoint = self.endpoint_at(&address, Api::Floor, vec![floor.pid()]);
+        Ok(Server::with_one_key(Kind::Floor, endpoint, floor))
     }
 
     fn kesbox(&self, kind: Kind, size: u32) -> Server {
-        let mut node = Node::with(self.pki.clone(), Token::create().into(), self.pki.client());
-        let policies = self.policies(size);
-        let fleet = (kind != Kind::Inline).then(Fleet::create);
+        let mut node = self.node();
+        let fleet = (kind != Kind::Inline).then(|| self.fleet(size));
         match &fleet {
-            Some(fleet) => {
-                fleet.release(1, &node.root.identity, policies);
-                fleet.attach(&mut node).set("bundles.poll", Value::Null)
-            }
-            None => node.set("policy", policies),
+            Some(fleet) => site::govern(&mut node, fleet),
+            None => node.set("policy", self.policies(size)),
         };
         node.init().start();
-        let pids = [vec![node.pid()], node.worker_pids()].concat();
-        let server = self.server(kind, &node.url(), Api::Kes, pids, (node, fleet));
-        Server { keys: (0..size).map(|number| format!("{KEY}-{number}")).collect(), ..server }
+        let endpoint = self.endpoint(&node);
+        Server { kind, endpoint, keys: key_names(size), parts: Box::new((node, fleet)) }
     }
 
-    /// The load's policy, among others that bring the identities to `size`, ten to a policy.
-    fn policies(&self, size: u32) -> Value {
-        let policy = |prefix: &str, identities: Vec<String>| {
-            let operations = ["create", "describe", "generate", "encrypt", "decrypt", "hmac"];
-            let allow = operations.map(|operation| format!("/v1/key/{operation}/{prefix}-*"));
-            let deny = [format!("/v1/key/*/{prefix}-internal*")];
-            json!({"allow": allow, "deny": deny, "identities": identities})
-        };
-        let mut policies = json!({"load": policy(KEY, vec![self.app.identity.clone()])});
-        for number in 0..size / 10 {
-            let identities = (0..10).map(|_| hex::encode(rand::random::<[u8; 32]>())).collect();
-            policies[format!("team-{number}")] = policy(&format!("team-{number}"), identities);
-        }
-        policies
-    }
-
-    fn vault(&self) -> Server {
-        let vault = Vault::with_tls(self.pki.clone());
-        vault.mount("transit", "transit");
-        vault.post(&format!("transit/keys/{KEY}"), json!({"type": "aes256-gcm96"}));
-        let (url, api) = (vault.url().to_owned(), Api::Transit { token: vault.root_token.clone() });
-        self.server(Kind::Vault, &url, api, vec![vault.pid()], vault)
-    }
-
-    fn server(&self, kind: Kind, url: &str, api: Api, pids: Vec<u32>, parts: impl Any) -> Server {
-        let address = url.trim_start_matches("https://").to_owned();
-        let tls = self.pki.client_tls(Some(&self.app), &TLS13);
-        let endpoint = Endpoint { address, tls, api, pids };
-        Server { kind, endpoint, keys: vec![KEY.into()], parts: Box::new(parts) }
+    fn transit(&self) -> Server {
+        let vault = self.vault();
+        let api = Api::Transit { token: vault.root_token.clone() };
+        let endpoint = self.endpoint_at(vault.url(), api, vec![vault.pid()]);
+        Server::with_one_key(Kind::Vault, endpoint, vault)
     }
 }

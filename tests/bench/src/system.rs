@@ -13,26 +13,38 @@ use nix::unistd::Pid;
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
 pub struct Cores {
-    pub server: usize,
-    pub load: usize,
+    all: CpuSet,
+    server: usize,
+    load: usize,
 }
 
 impl Cores {
     /// The first and the last core that this process may use, which are unlikely to be two
     /// threads of one.
     pub fn choose() -> Result<Self> {
-        let allowed = sched_getaffinity(THIS_THREAD)?;
+        let all = sched_getaffinity(THIS_THREAD)?;
         let cores: Vec<_> =
-            (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
+            (0..CpuSet::count()).filter(|&core| all.is_set(core) == Ok(true)).collect();
         match cores[..] {
-            [server, .., load] => Ok(Self { server, load }),
+            [server, .., load] => Ok(Self { all, server, load }),
             _ => bail!("the benchmark needs two cores: one for the server and one for the load"),
         }
     }
+
+    /// Confines what `start` starts to the server's core, and all that follows to the load's.
+    pub fn start_apart<T>(&self, start: impl FnOnce() -> Result<T>) -> Result<T> {
+        move_to(self.server)?;
+        let started = start();
+        move_to(self.load).and(started)
+    }
+
+    /// Lets this thread, and what it starts from now on, run on any core.
+    pub fn use_all(&self) -> Result<()> {
+        Ok(sched_setaffinity(THIS_THREAD, &self.all)?)
+    }
 }
 
-/// Confines this thread, and the threads and processes it starts from now on, to one core.
-pub fn move_to(core: usize) -> Result<()> {
+fn move_to(core: usize) -> Result<()> {
     let mut only = CpuSet::new();
     only.set(core)?;
     Ok(sched_setaffinity(THIS_THREAD, &only)?)
@@ -63,11 +75,31 @@ pub fn cpu_time(pids: &[u32]) -> Result<Duration> {
     pids.iter().map(of).sum()
 }
 
+/// The CPU time, in clock ticks, of each thread that has this name.
+pub fn thread_ticks(pid: u32, name: &str) -> Result<Vec<u64>> {
+    let after_name = format!("({name}) ");
+    let of = |thread: fs::DirEntry| {
+        let stat = fs::read_to_string(thread.path().join("stat")).ok()?;
+        let user_and_system = stat.split_once(&after_name)?.1.split(' ').skip(11).take(2);
+        user_and_system.map(|ticks| ticks.parse::<u64>().ok()).sum::<Option<u64>>()
+    };
+    Ok(fs::read_dir(format!("/proc/{pid}/task"))?.flatten().filter_map(of).collect())
+}
+
 /// Resident memory. Pages that the processes share count once for each.
 pub fn resident_kib(pids: &[u32]) -> Result<u64> {
+    memory_kib(pids, "VmRSS")
+}
+
+/// The most that the process has had resident since it started.
+pub fn peak_kib(pid: u32) -> Result<u64> {
+    memory_kib(&[pid], "VmHWM")
+}
+
+fn memory_kib(pids: &[u32], name: &str) -> Result<u64> {
     let of = |pid| {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        field(&status, "VmRSS")?.strip_suffix(" kB")?.parse::<u64>().ok()
+        field(&status, name)?.strip_suffix(" kB")?.parse::<u64>().ok()
     };
     pids.iter().map(|pid| of(pid).with_context(|| format!("process {pid} is gone"))).sum()
 }

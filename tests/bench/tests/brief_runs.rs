@@ -56,3 +56,60 @@ fn any_address_can_be_measured_and_the_results_saved() {
         "{chart}"
     );
 }
+
+/// A part checks its own results, so it is enough that it ends well and prints its rows.
+#[track_caller]
+fn assert_part_prints(args: &[&str], first_cells: &[&str]) {
+    let printed = briefly(args).succeeds();
+    assert!(rows(&printed).iter().map(|row| row[0]).eq(first_cells.iter().copied()), "{printed}");
+}
+
+#[test]
+fn a_fleet_unwraps_a_warm_key_once_on_each_node() {
+    let printed = briefly(&["fleet", "--requests", "10", "--cold-keys", "4"]).succeeds();
+    let lines = printed.lines().filter(|line| line.starts_with('|')).skip(2).take(6);
+    let unwraps = lines.map(|line| line.split('|').nth(5).unwrap().trim());
+    assert!(unwraps.eq(["1", "1", "1", "3", "3", "3"]), "{printed}");
+}
+
+#[test]
+fn a_quiet_client_is_measured_beside_each_neighbour() {
+    let busy = ["generate-h2", "generate-h1", "handshake", "bulk-generate-h2", "512k-encrypt-h2"];
+    assert_part_prints(&["cores"], &[&["nobody"][..], &busy, &["slow senders"]].concat());
+}
+
+#[test]
+fn bundles_are_measured_at_two_sizes() {
+    assert_part_prints(
+        &["bundle"],
+        &["push to a node", "start to ready", "bundle verify"].repeat(2),
+    );
+}
+
+#[test]
+fn commands_are_measured_beside_vaults() {
+    let commands = [
+        ["kesbox key dek", "vault write datakey"],
+        ["kesbox key encrypt", "vault write encrypt"],
+        ["kesbox ls", "vault list"],
+    ];
+    assert_part_prints(&["cli"], commands.as_flattened());
+}
+
+#[test]
+fn a_store_is_measured_from_migration_to_recovery() {
+    let start = "start to ready";
+    let life = ["migrate", "first start after it", start, "ls", "backup", "hsm rewrap", "recover"];
+    assert_part_prints(&["keys", "--keys", "20"], &[&[start][..], &life, &life].concat());
+}
+
+#[test]
+fn an_audit_log_is_measured_at_two_lengths() {
+    assert_part_prints(&["audit", "--records", "10"], &["audit verify", "bundle review"].repeat(2));
+}
+
+#[test]
+fn a_soak_shows_ten_laps() {
+    let printed = briefly(&["soak", "--soak-seconds", "1"]).succeeds();
+    assert_eq!(rows(&printed).len(), 10, "{printed}");
+}

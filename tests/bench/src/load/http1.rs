@@ -4,10 +4,11 @@ use anyhow::{Context, Result, bail, ensure};
 use httparse::Status::{Complete, Partial};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Endpoint, Load, Stream};
+use super::{Endpoint, Load, PAUSE, Stream};
 use crate::calls::Call;
 
 const REPLY_LIMIT: usize = 4 << 20;
+const TRICKLE_BYTES: usize = 8;
 
 /// The body is chunked, since KES's SDK never declares its length.
 pub(super) fn encode(endpoint: &Endpoint, call: &Call) -> Vec<u8> {
@@ -24,7 +25,21 @@ pub(super) async fn exchange(stream: &mut Stream, load: &Load, buffer: &mut Vec<
     let index = load.next_call();
     stream.write_all(&load.http1[index]).await?;
     stream.flush().await?;
+    check_reply(stream, &load.calls[index], buffer).await
+}
 
+/// The same, from a client on a very slow link.
+pub(super) async fn trickle(stream: &mut Stream, load: &Load, buffer: &mut Vec<u8>) -> Result<()> {
+    let index = load.next_call();
+    for piece in load.http1[index].chunks(TRICKLE_BYTES) {
+        stream.write_all(piece).await?;
+        stream.flush().await?;
+        tokio::time::sleep(10 * PAUSE).await;
+    }
+    check_reply(stream, &load.calls[index], buffer).await
+}
+
+async fn check_reply(stream: &mut Stream, call: &Call, buffer: &mut Vec<u8>) -> Result<()> {
     buffer.clear();
     let (start, length) = loop {
         read_more(stream, buffer).await?;
@@ -41,8 +56,8 @@ pub(super) async fn exchange(stream: &mut Stream, load: &Load, buffer: &mut Vec<
         read_more(stream, buffer).await?;
     }
     match length {
-        Some(_) => load.calls[index].check(&buffer[start..]),
-        None => load.calls[index].check(&join_chunks(&buffer[start..]).context("bad chunks")?),
+        Some(_) => call.check(&buffer[start..]),
+        None => call.check(&join_chunks(&buffer[start..]).context("bad chunks")?),
     }
 }
 

@@ -31,6 +31,7 @@ use crate::system;
 const WARM_UP: Duration = Duration::from_millis(300);
 const MEMORY_SAMPLING: Duration = Duration::from_millis(50);
 const HANDSHAKES_AT_ONCE: usize = 8;
+const PAUSE: Duration = Duration::from_millis(1);
 
 type Stream = tokio_rustls::client::TlsStream<TcpStream>;
 
@@ -52,8 +53,8 @@ pub struct Sample {
     pub cpu: Duration,
     pub p50: Duration,
     pub p99: Duration,
-    /// The highest resident memory in each tenth of the run.
-    pub peak_kib: [u64; 10],
+    /// The highest resident memory.
+    pub peak_kib: u64,
 }
 
 /// Calls that are sent in turn, over and over, and the record of their replies.
@@ -82,14 +83,26 @@ impl Load {
     }
 
     /// Any wrong reply or broken connection fails the run.
+    pub fn run(self: &Rc<Self>, transport: Transport, duration: Duration) -> Result<Sample> {
+        self.run_until(transport, duration, |_| false)
+    }
+
+    /// Ends early once `is_done`, which is told the number of replies from the warm-up's end on.
     #[tokio::main(flavor = "current_thread")]
-    pub async fn run(self: &Rc<Self>, transport: Transport, duration: Duration) -> Result<Sample> {
+    pub async fn run_until(
+        self: &Rc<Self>,
+        transport: Transport,
+        longest: Duration,
+        is_done: impl FnMut(u64) -> bool,
+    ) -> Result<Sample> {
         self.running.set(true);
         let run = async {
             let mut loops = JoinSet::new();
             let count = match transport {
-                Transport::Http2 { .. } => 1,
-                Transport::Http1 { connections } => connections,
+                Transport::Http2 { .. } | Transport::Quiet => 1,
+                Transport::Http1 { connections } | Transport::Trickle { connections } => {
+                    connections
+                }
                 Transport::Handshakes { .. } => HANDSHAKES_AT_ONCE,
             };
             for _ in 0..count {
@@ -101,10 +114,22 @@ impl Load {
                 }
                 anyhow::Ok(())
             };
-            Ok(tokio::try_join!(self.watch(duration), all_end)?.0)
+            Ok(tokio::try_join!(self.watch(longest, is_done), all_end)?.0)
         };
-        let run = LocalSet::new().run_until(timeout(duration + PATIENCE, run)).await;
+        let run = LocalSet::new().run_until(timeout(longest + PATIENCE, run)).await;
         run.context("the server stopped answering")?
+    }
+
+    /// The time for the next `count` calls, sent all at once on an open HTTP/2 connection.
+    #[tokio::main(flavor = "current_thread")]
+    pub async fn burst(&self, count: usize) -> Result<Duration> {
+        let burst = async {
+            let tls = self.connector(Protocol::Http2, Resumption::disabled());
+            let mut stream = self.connect(&tls).await?;
+            let started = Instant::now();
+            http2::repeat(&mut stream, self, count).await.map(|()| started.elapsed())
+        };
+        timeout(PATIENCE, burst).await.context("the server stopped answering")?
     }
 
     /// The memory, in KiB, of a connection that has made one request: on HTTP/1.1, on HTTP/2.
@@ -137,16 +162,19 @@ impl Load {
         Ok(costs)
     }
 
-    async fn watch(&self, duration: Duration) -> Result<Sample> {
+    async fn watch(
+        &self,
+        longest: Duration,
+        mut is_done: impl FnMut(u64) -> bool,
+    ) -> Result<Sample> {
         let pids = &self.endpoint.pids;
         sleep(WARM_UP).await;
         self.nanoseconds.borrow_mut().reset();
-        let (started, cpu_before, mut peak_kib) =
-            (Instant::now(), system::cpu_time(pids)?, [0; 10]);
-        while started.elapsed() < duration || self.nanoseconds.borrow().is_empty() {
+        let (started, cpu_before, mut peak_kib) = (Instant::now(), system::cpu_time(pids)?, 0);
+        let replies = || self.nanoseconds.borrow().len();
+        while !(is_done(replies()) || started.elapsed() >= longest) || replies() == 0 {
             sleep(MEMORY_SAMPLING).await;
-            let tenth = (started.elapsed().div_duration_f64(duration / 10) as usize).min(9);
-            peak_kib[tenth] = peak_kib[tenth].max(system::resident_kib(pids)?);
+            peak_kib = peak_kib.max(system::resident_kib(pids)?);
         }
         let (elapsed, cpu) = (started.elapsed(), system::cpu_time(pids)? - cpu_before);
         self.running.set(false);
@@ -172,6 +200,9 @@ impl Load {
         // Tickets for resuming arrive with the first reply.
         http1::exchange(&mut stream, &self, &mut buffer).await?;
         while self.running.get() {
+            if transport == Transport::Quiet {
+                sleep(PAUSE).await;
+            }
             let started = Instant::now();
             if let Transport::Handshakes { .. } = transport {
                 stream.shutdown().await?;
@@ -182,7 +213,12 @@ impl Load {
                     "the handshake was {kind:?}"
                 );
             }
-            http1::exchange(&mut stream, &self, &mut buffer).await?;
+            match transport {
+                Transport::Trickle { .. } => {
+                    http1::trickle(&mut stream, &self, &mut buffer).await?
+                }
+                _ => http1::exchange(&mut stream, &self, &mut buffer).await?,
+            }
             self.record(started);
         }
         Ok(stream.shutdown().await?)
