@@ -15,6 +15,7 @@ lint: test-tools
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
+	$(HOME)/.cache/kesbox/tools/bin/cargo-deny --workspace --locked check licenses sources
 
 test: test-tools
 	cargo test --workspace --locked

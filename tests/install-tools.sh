@@ -22,6 +22,7 @@ debian_packages=(
 
 # PROGRAM=PACKAGE. Debian has no MinIO or Vault, and its p11-kit is too old.
 conda_programs=(
+  cargo-deny=cargo-deny
   mc=minio-client
   minio=minio-server
   p11-kit=p11-kit
