@@ -27,6 +27,8 @@ pub struct Args {
     overrides: Overrides,
 }
 
+type Check = fn(&Config) -> Result<Vec<Finding>>;
+
 /// What a check found, short of a fault.
 enum Finding {
     Good(String),
@@ -38,18 +40,18 @@ use Finding::{Good, Warning};
 impl Args {
     pub fn run(self) -> Result<()> {
         let config = Config::load(&self.config)?.overridden(&self.overrides);
-        let checks: [(&str, &dyn Fn() -> Result<Vec<Finding>>); 6] = [
-            ("address", &|| address(&config)),
-            ("tls", &|| tls(&config)),
-            ("secrets", &|| secrets(&config)),
-            ("keys", &|| keys(&config)),
-            ("policy", &|| policy(&config)),
-            ("outage", &|| Ok(outage(&config))),
+        let checks: [(&str, Check); 6] = [
+            ("address", address),
+            ("tls", tls),
+            ("secrets", secrets),
+            ("keys", keys),
+            ("policy", policy),
+            ("outage", |config| Ok(outage(config))),
         ];
         let mut faults = 0;
         for (part, check) in checks {
             let print = |verdict, text| print_line(format!("{verdict:8} {part:8} {}", Inert(text)));
-            match check() {
+            match check(&config) {
                 Ok(findings) => findings.into_iter().try_for_each(|finding| match finding {
                     Good(text) => print("ok", text),
                     Warning(text) => print("warning", text),

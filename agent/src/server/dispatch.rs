@@ -1,5 +1,6 @@
 //! One request: route, method, identity, policy, name, handler, and always the audit record.
 
+use std::pin::pin;
 use std::time::{Instant, SystemTime};
 
 use axum::response::{IntoResponse, Redirect, Response};
@@ -19,10 +20,16 @@ use crate::routes::route;
 /// Recorded when the client leaves before the reply is ready.
 const ABANDONED: u16 = 499;
 
-pub(super) async fn respond(connection: &Connection, head: &Parts, body: RequestBody) -> Response {
+pub(super) async fn respond(
+    connection: &Connection,
+    head: &Parts,
+    body: &mut RequestBody,
+) -> Response {
     // One snapshot decides the whole request.
     let rules = connection.core.node.rules.load();
-    let path = percent_decode_str(head.uri.path()).decode_utf8_lossy();
+    let raw = head.uri.path();
+    let path =
+        if raw.contains('%') { percent_decode_str(raw).decode_utf8_lossy() } else { raw.into() };
     let mut exchange = Exchange::begin(connection, head, &path, &rules);
     let response = exchange.answer(body).await.unwrap_or_else(|error| exchange.fail(error));
     exchange.status = response.status().as_u16();
@@ -59,7 +66,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// The checks run in KES's order, and the first to fail answers.
-    async fn answer(&mut self, body: RequestBody) -> Result {
+    async fn answer(&mut self, body: &mut RequestBody) -> Result {
         let request = match self.find_route() {
             Ok(request) => request,
             Err(response) => return Ok(*response),
@@ -91,8 +98,8 @@ impl<'a> Exchange<'a> {
             Err(refusal) => return Err(self.refuse(refusal)),
         };
         self.rule = permit.rule();
-        let call = Call { connection, head: self.head, rules: self.rules, permit, body, deadline };
-        handlers::handle(call).await
+        let mut call = Call { connection, head: self.head, rules: self.rules, permit, body };
+        handlers::within(deadline, pin!(handlers::handle(&mut call))).await
     }
 
     fn find_route(&mut self) -> Result<Request<'a>, Box<Response>> {
@@ -153,7 +160,7 @@ impl<'a> Exchange<'a> {
         if self.connection.core.node.log_limit.allows() {
             let identity = self.connection.identity.map(|id| id.to_string()).unwrap_or_default();
             let address = self.connection.address.to_string();
-            line(self.head.method.as_str(), &excerpt(self.path), &address, &identity);
+            line(&excerpt(self.head.method.as_str()), &excerpt(self.path), &address, &identity);
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::server::transport::RequestBody;
 static RESCUES: Semaphore = Semaphore::const_new(2);
 
 pub(super) async fn push(call: &mut Call<'_>) -> Result {
-    let archive = read_archive(&mut call.body).await.map_err(rejection)?;
+    let archive = read_archive(call.body).await.map_err(rejection)?;
     let (governor, source) = (call.node().governor.clone(), Source::Push(*call.permit.identity()));
     let pushing = detached(call.node(), async move { governor.push(archive, source).await });
     Ok(reply::json(&pushing.await.map_err(rejection)?))
@@ -28,12 +28,12 @@ pub(super) async fn push(call: &mut Call<'_>) -> Result {
 pub(in crate::server) async fn rescue(
     node: &Arc<Node>,
     caller: Identity,
-    mut body: RequestBody,
+    body: &mut RequestBody,
 ) -> Result {
     let attempt = async {
         anyhow::ensure!(node.governor.report().status().is_some(), NotSigned);
         let turn = RESCUES.acquire().await?;
-        let (governor, archive) = (node.governor.clone(), read_archive(&mut body).await?);
+        let (governor, archive) = (node.governor.clone(), read_archive(body).await?);
         detached(node, async move {
             let _turn = turn;
             governor.push(archive, Source::RescuePush(caller)).await

@@ -8,7 +8,11 @@ mod node_status;
 mod policies;
 mod service;
 
+use std::future::poll_fn;
+use std::task::Poll;
+
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::request::Parts;
 use kesbox_policy::{Operation, Permit, Rules, is_valid_name, listing_prefix};
 use tokio::time::{Instant, timeout_at};
@@ -25,26 +29,17 @@ pub(super) struct Call<'a> {
     pub(super) head: &'a Parts,
     pub(super) rules: &'a Rules,
     pub(super) permit: Permit<'a>,
-    pub(super) body: RequestBody,
-    pub(super) deadline: Instant,
+    pub(super) body: &'a mut RequestBody,
 }
 
-pub(super) async fn handle(mut call: Call<'_>) -> Result {
-    let deadline = call.deadline;
-    within(deadline, async {
-        match call.permit.operation() {
-            Operation::KeyGenerate
-            | Operation::KeyDecrypt
-            | Operation::KeyEncrypt
-            | Operation::KeyHmac
-            | Operation::KeyRewrap
-            | Operation::KeyBulkGenerate
-            | Operation::KeyBulkDecrypt => data_keys::handle(&mut call).await,
-            // Boxed, so that the busy routes' futures stay small.
-            _ => Box::pin(administer(&mut call)).await,
-        }
-    })
-    .await
+pub(super) async fn handle(call: &mut Call<'_>) -> Result {
+    use Operation::*;
+    match call.permit.operation() {
+        KeyGenerate | KeyDecrypt | KeyEncrypt | KeyHmac | KeyRewrap | KeyBulkGenerate
+        | KeyBulkDecrypt => data_keys::handle(call).await,
+        // Boxed, so that the busy routes' futures stay small.
+        _ => Box::pin(administer(call)).await,
+    }
 }
 
 async fn administer(call: &mut Call<'_>) -> Result {
@@ -88,9 +83,25 @@ pub(super) async fn probe(node: &Node, operation: Operation) -> Result {
     }
 }
 
-pub(super) async fn within(deadline: Instant, handler: impl Future<Output = Result>) -> Result {
+/// Sets a timer only for a handler that really waits: hyper makes a chunked body's reader yield once.
+pub(super) async fn within(
+    deadline: Instant,
+    mut handler: impl Future<Output = Result> + Unpin,
+) -> Result {
+    let mut is_first = true;
+    let early = poll_fn(|context| match handler.poll_unpin(context) {
+        Poll::Ready(outcome) => Poll::Ready(Some(outcome)),
+        Poll::Pending if std::mem::take(&mut is_first) => {
+            context.waker().wake_by_ref();
+            Poll::Pending
+        }
+        Poll::Pending => Poll::Ready(None),
+    });
+    if let Some(outcome) = early.await {
+        return outcome;
+    }
     let late = |_| ApiError::TIMED_OUT.because("the client, the store or the HSM is slow");
-    timeout_at(deadline, handler).await.map_err(late)?
+    Box::pin(timeout_at(deadline, handler)).await.map_err(late)?
 }
 
 impl<'a> Call<'a> {

@@ -125,6 +125,11 @@ pub(super) async fn close_after_reply(tcp: &mut TcpStream) {
 }
 
 impl Connection {
+    /// Whether the rules in force name the client, and have not blocked it.
+    pub(super) fn is_known_now(&self) -> bool {
+        self.identity.is_some_and(|identity| self.core.node.rules.load().knows(&identity))
+    }
+
     async fn idle(&self) {
         loop {
             sleep(IDLE_TIME).await;

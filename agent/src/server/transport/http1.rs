@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
 use super::connection::close_after_reply;
-use super::{Connection, HEADER_LIMIT, RequestBody};
+use super::{Connection, HEADER_LIMIT, RequestBody, repoll};
 use crate::server::dispatch;
 
 pub(super) async fn serve(
@@ -21,17 +21,22 @@ pub(super) async fn serve(
     closing: oneshot::Receiver<()>,
 ) {
     let connection = &*connection;
-    let service = service_fn(|request: http::Request<_>| async move {
+    let service = service_fn(|request: http::Request<_>| {
         let (head, body) = request.into_parts();
-        Ok::<_, Infallible>(dispatch::respond(connection, &head, RequestBody::Http1(body)).await)
+        let mut body = RequestBody::Http1(body);
+        async move { Ok::<_, Infallible>(dispatch::respond(connection, &head, &mut body).await) }
     });
     let mut builder = Builder::new();
-    builder.auto_date_header(false).header_read_timeout(None).max_header_size(HEADER_LIMIT);
+    builder
+        .writev(false)
+        .auto_date_header(false)
+        .header_read_timeout(None)
+        .max_header_size(HEADER_LIMIT);
     {
         let mut http = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
         tokio::select! {
             biased;
-            _ = &mut http => {}
+            _ = repoll::eagerly(http.as_mut()) => {}
             _ = closing => {
                 http.as_mut().graceful_shutdown();
                 let _ = http.await;

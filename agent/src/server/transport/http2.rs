@@ -26,6 +26,7 @@ const WINDOW: u32 = 2 << 20;
 /// A client that no policy names cannot make us hold more than the protocol's defaults.
 const STRANGERS_STREAMS: u32 = 100;
 const STRANGERS_WINDOW: u32 = 65_535;
+const STRANGERS_ROUND: u64 = 512;
 
 pub(super) async fn serve(
     connection: Rc<Connection>,
@@ -48,6 +49,7 @@ pub(super) async fn serve(
 
     let mut closing = closing.fuse();
     let mut exchanges = FuturesUnordered::new();
+    let (mut accepted_streams, mut is_dismissed) = (0_u64, false);
     poll_fn(|context| {
         if closing.poll_unpin(context).is_ready() {
             http.graceful_shutdown();
@@ -55,6 +57,15 @@ pub(super) async fn serve(
         // Every accept flushes, so nothing is answered until all that has arrived is accepted.
         while let Poll::Ready(accepted) = http.poll_accept(context) {
             let Some(Ok((request, mut reply))) = accepted else { return Poll::Ready(()) };
+            // h2 holds on to a reset stream whose reply the client never made room for, so a
+            // stranger is asked to reconnect now and then, and cut off if it does not.
+            accepted_streams += 1;
+            if accepted_streams % STRANGERS_ROUND == 0 && !connection.is_known_now() {
+                if std::mem::replace(&mut is_dismissed, true) {
+                    return Poll::Ready(());
+                }
+                http.graceful_shutdown();
+            }
             // A stream that the client has reset no longer counts for h2, but its work goes on.
             if exchanges.len() < 2 * streams as usize {
                 exchanges.push(exchange(&connection, request, reply));
@@ -69,27 +80,38 @@ pub(super) async fn serve(
     .await;
 }
 
-async fn exchange(
+fn exchange(
     connection: &Connection,
     request: Request<RecvStream>,
     mut reply: SendResponse<Bytes>,
-) -> Option<()> {
+) -> impl Future<Output = Option<()>> {
     let (head, body) = request.into_parts();
-    let response = dispatch::respond(connection, &head, RequestBody::Http2(body)).await;
-    let (mut response, mut body) = response.into_parts();
-    let is_empty = body.is_end_stream();
-    if is_empty {
-        response.headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
-    }
-    let is_done = is_empty || head.method == Method::HEAD;
-    let mut stream = reply.send_response(Response::from_parts(response, ()), is_done).ok()?;
-    if is_done {
-        Some(())
-    } else if body.size_hint().exact().is_some() {
-        stream.send_data(body.frame().await?.ok()?.into_data().ok()?, true).ok()
-    } else {
+    let mut body = RequestBody::Http2(body);
+    async move {
+        let response = dispatch::respond(connection, &head, &mut body).await;
+        let (body, stream) = send(response, &head.method, &mut reply)?;
         Box::pin(send_as_it_comes(body, stream)).await
     }
+}
+
+/// Returns the body and its stream only if more of it is still to come.
+fn send(
+    response: Response<Body>,
+    method: &Method,
+    reply: &mut SendResponse<Bytes>,
+) -> Option<(Body, SendStream<Bytes>)> {
+    let (mut head, mut body) = response.into_parts();
+    let is_empty = body.is_end_stream();
+    if is_empty {
+        head.headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
+    }
+    let is_done = is_empty || *method == Method::HEAD;
+    let mut stream = reply.send_response(Response::from_parts(head, ()), is_done).ok()?;
+    if !is_done && body.size_hint().exact().is_some() {
+        let _ = stream.send_data(body.frame().now_or_never()??.ok()?.into_data().ok()?, true);
+        return None;
+    }
+    (!is_done).then_some((body, stream))
 }
 
 /// Takes from the body no faster than the client reads, so a slow reader costs no memory here.

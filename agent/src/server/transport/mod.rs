@@ -6,6 +6,7 @@ mod connection;
 mod cores;
 mod http1;
 mod http2;
+mod repoll;
 
 pub(super) use admission::Admission;
 pub(crate) use admission::Lobby;
