@@ -4,7 +4,7 @@ use crate::load::Sample;
 use crate::markdown::{Table, figure, mebibytes, millis};
 use crate::servers::Kind;
 
-pub const TABLE: Table<10> = Table {
+pub const TABLE: Table<11> = Table {
     text_columns: 2,
     columns: [
         ("Scenario", 16),
@@ -17,13 +17,15 @@ pub const TABLE: Table<10> = Table {
         ("p99 ms", 7),
         ("Busy", 4),
         ("Peak MiB", 8),
+        ("Anon MiB", 8),
     ],
 };
 
 pub const LEGEND: &str = "\
 CPU is the server's, HSM worker included, for each request or, in bulk, for each key. \"× floor\" \
 is that over the floor's, which runs on HTTP/1.1 with 32 connections except beside handshakes. \
-\"Vault ×\" is Vault's over it. Busy is the share of its core that the server used.";
+\"Vault ×\" is Vault's over it. Busy is the share of its core that the server used. Peak \
+is resident memory, which counts the program's file in agent and worker alike; Anon leaves files out.";
 
 /// The rounds of one scenario on one server.
 pub struct Runs {
@@ -38,7 +40,7 @@ pub struct Row {
     pub server: Kind,
     /// `None` for a server whose processes are unknown.
     pub cpu_micros: Option<f64>,
-    pub cells: [String; 10],
+    pub cells: [String; 11],
 }
 
 /// One row for each server. A ratio is taken within each round, whose runs are seconds apart,
@@ -51,7 +53,7 @@ pub fn rows(scenario: &'static str, all: &[Runs]) -> Vec<Row> {
     let row = |runs: &Runs| {
         let of = |figure: fn(&Sample) -> f64| median(runs.samples.iter().map(figure));
         let cpu_micros = median(runs.cpu_micros());
-        let peak_kib = runs.samples.iter().map(|sample| sample.peak_kib).max();
+        let most = |kib: fn(&Sample) -> u64| runs.samples.iter().map(kib).max().unwrap_or(0);
         let cells = [
             scenario.to_owned(),
             runs.server.to_string(),
@@ -63,7 +65,8 @@ pub fn rows(scenario: &'static str, all: &[Runs]) -> Vec<Row> {
             figure(of(|sample| millis(sample.p99))),
             of(|sample| sample.cpu.div_duration_f64(sample.elapsed))
                 .map_or("-".into(), |share| format!("{:.0}%", share * 100.0)),
-            mebibytes(peak_kib.unwrap_or(0)),
+            mebibytes(most(|sample| sample.peak_kib)),
+            mebibytes(most(|sample| sample.anonymous_kib)),
         ];
         Row { scenario, server: runs.server, cpu_micros, cells }
     };
@@ -100,6 +103,7 @@ mod tests {
             p50: Duration::from_micros(250),
             p99: Duration::from_millis(12),
             peak_kib: cpu * 1024,
+            anonymous_kib: cpu * 512,
         };
         Runs { server, items, samples: cpu_millis.map(sample).into() }
     }
@@ -114,8 +118,8 @@ mod tests {
         let rows = rows("s", &all);
         assert_eq!(
             rows[1].cells[2..],
-            ["40.0", "2.00", "-", "1000", "0.250", "12.0", "40%", "800"]
+            ["40.0", "2.00", "-", "1000", "0.250", "12.0", "40%", "800", "400"]
         );
-        assert_eq!(rows[2].cells[2..], ["-", "-", "-", "1000", "0.250", "12.0", "-", "-"]);
+        assert_eq!(rows[2].cells[2..], ["-", "-", "-", "1000", "0.250", "12.0", "-", "-", "-"]);
     }
 }

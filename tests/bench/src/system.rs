@@ -91,6 +91,11 @@ pub fn resident_kib(pids: &[u32]) -> Result<u64> {
     memory_kib(pids, "VmRSS")
 }
 
+/// The part of it that is their own: heaps and stacks, without the pages of program files.
+pub fn anonymous_kib(pids: &[u32]) -> Result<u64> {
+    memory_kib(pids, "RssAnon")
+}
+
 /// The most that the process has had resident since it started.
 pub fn peak_kib(pid: u32) -> Result<u64> {
     memory_kib(&[pid], "VmHWM")

@@ -53,8 +53,9 @@ pub struct Sample {
     pub cpu: Duration,
     pub p50: Duration,
     pub p99: Duration,
-    /// The highest resident memory.
+    /// The highest resident memory, and the highest anonymous part of it.
     pub peak_kib: u64,
+    pub anonymous_kib: u64,
 }
 
 /// Calls that are sent in turn, over and over, and the record of their replies.
@@ -170,18 +171,20 @@ impl Load {
         let pids = &self.endpoint.pids;
         sleep(WARM_UP).await;
         self.nanoseconds.borrow_mut().reset();
-        let (started, cpu_before, mut peak_kib) = (Instant::now(), system::cpu_time(pids)?, 0);
+        let (started, cpu_before) = (Instant::now(), system::cpu_time(pids)?);
+        let (mut peak_kib, mut anonymous_kib) = (0, 0);
         let replies = || self.nanoseconds.borrow().len();
         while !(is_done(replies()) || started.elapsed() >= longest) || replies() == 0 {
             sleep(MEMORY_SAMPLING).await;
             peak_kib = peak_kib.max(system::resident_kib(pids)?);
+            anonymous_kib = anonymous_kib.max(system::anonymous_kib(pids)?);
         }
         let (elapsed, cpu) = (started.elapsed(), system::cpu_time(pids)? - cpu_before);
         self.running.set(false);
         let times = self.nanoseconds.borrow();
         let [p50, p99] =
             [0.5, 0.99].map(|share| Duration::from_nanos(times.value_at_quantile(share)));
-        Ok(Sample { requests: times.len(), elapsed, cpu, p50, p99, peak_kib })
+        Ok(Sample { requests: times.len(), elapsed, cpu, p50, p99, peak_kib, anonymous_kib })
     }
 
     async fn repeat(self: Rc<Self>, transport: Transport) -> Result<()> {

@@ -30,13 +30,14 @@ const WARM: Table<10> = Table {
         ("p99 ms", 0),
     ],
 };
-const COLD: Table<8> = Table {
+const COLD: Table<9> = Table {
     text_columns: 0,
     columns: [
         ("HSM ms", 0),
         ("One key ms", 0),
         ("Keys", 0),
         ("All at once ms", 0),
+        ("CPU ms", 0),
         ("Warm p50 ms", 0),
         ("p99 ms", 0),
         ("Meanwhile p50 ms", 0),
@@ -92,7 +93,7 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
     }
     page.paragraph(
         "One node decrypts under keys that it has not yet unwrapped. The warm latencies are a \
-         quiet client's, before that and while it lasts.",
+         quiet client's, before that and while it lasts. CPU is the node's for both clients.",
     );
     Ok(())
 }
@@ -145,7 +146,7 @@ impl Rig<'_> {
         ])
     }
 
-    fn cold(&self, cold: &Load, latency: u64) -> Result<[String; 8]> {
+    fn cold(&self, cold: &Load, latency: u64) -> Result<[String; 9]> {
         let (node, count) = (&self.nodes[0], self.bench.sizes.cold_keys);
         let endpoint = self.bench.site.endpoint(node);
         let quiet = (Work::Generate, Transport::Quiet);
@@ -163,6 +164,7 @@ impl Rig<'_> {
             ms(one),
             count.to_string(),
             ms(all),
+            ms(meanwhile.cpu),
             ms(alone.p50),
             ms(alone.p99),
             ms(meanwhile.p50),

@@ -22,14 +22,15 @@ const LAP: [(&str, u32); 6] = [
     ("512k-encrypt-h1", 1),
 ];
 
-const TABLE: Table<6> = Table {
+const TABLE: Table<7> = Table {
     text_columns: 0,
     columns: [
         ("Minutes", 0),
         ("Requests", 10),
         ("CPU µs", 0),
         ("Peak MiB", 0),
-        ("Then MiB", 0),
+        ("Anon MiB", 0),
+        ("Anon after", 0),
         ("Audit log MiB", 0),
     ],
 };
@@ -57,14 +58,16 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
             requests.to_string(),
             micros_each(samples[0].cpu, samples[0].requests),
             mebibytes(samples.iter().map(|sample| sample.peak_kib).max().unwrap_or(0)),
-            mebibytes(system::resident_kib(&endpoint.pids)?),
+            mebibytes(samples.iter().map(|sample| sample.anonymous_kib).max().unwrap_or(0)),
+            mebibytes(system::anonymous_kib(&endpoint.pids)?),
             mebibytes(node.metric("kesbox_audit_used_bytes") as u64 / 1024),
         ];
         page.row(&TABLE, &cells);
     }
     page.paragraph(&format!(
         "Each row is a lap of {} on a node with {KEYS} keys. CPU is for each request of the \
-         first. Memory is the agent's and the worker's, during the lap and at its end.",
+         first. Memory is the agent's and the worker's: the lap's peak, that of its anonymous part, \
+         and that part at the lap's end.",
         LAP.map(|(name, _)| name).join(", ")
     ));
     Ok(())
