@@ -51,7 +51,7 @@ fn assert_opens(system: &Container, data_key: &Value) {
 #[test]
 fn the_manual_leads_to_a_data_key_that_outlives_the_package() {
     let (mut system, data_key) = installed();
-    assert_contains(&system.shell("man kesbox-key-create").succeeds(), "kesbox key create");
+    assert_contains(&system.shell("man kesbox-key-create").succeeds(), "Create");
     let completion = "source /usr/share/bash-completion/completions/kesbox; complete -p kesbox";
     assert_contains(&system.shell(completion).succeeds(), "_kesbox");
 

@@ -75,9 +75,10 @@ fn require_secure_boot() -> Result<()> {
 fn partition() -> Result<()> {
     let seed = TempDir::new_in(RUNTIME)?;
     let key = seed.path().join(INNER_KEY);
-    files::write(&key, &*Zeroizing::new(rand::random::<[u8; 32]>()), Access::Owner)?;
+    let text = Zeroizing::new(hex::encode(rand::random::<[u8; 32]>()));
+    files::write(&key, text.as_bytes(), Access::Owner)?;
     run(Command::new("systemd-repart")
-        .args(["--dry-run=no", "--definitions=/usr/lib/kesbox/repart.d"])
+        .args(["--dry-run=no", "--offline=no", "--definitions=/usr/lib/kesbox/repart.d"])
         .args(["--copy-source".as_ref(), seed.path(), "--key-file".as_ref(), &key])
         .args(tpm_policy()))?;
     run(Command::new("udevadm").args(["wait", "--timeout=120", PARTITION])).map(drop)

@@ -38,7 +38,7 @@ pub fn run_with_input(command: &mut Command, input: &[u8]) -> Result<String> {
     let said = String::from_utf8_lossy(&output.stderr);
     // Our own commands explain themselves in full.
     let complaint = said.split_once("Error: ").map_or_else(
-        || format!("{program} failed ({}): {}", output.status, said.trim()),
+        || format!("{program} failed ({}): {}", output.status, last_lines(&said)),
         |(_, ours)| ours.trim().to_owned(),
     );
     ensure!(output.status.success(), complaint);
@@ -110,6 +110,11 @@ pub fn addresses() -> Result<Vec<IpAddr>> {
 
 pub fn user(name: &str) -> Result<User> {
     User::from_name(name)?.with_context(|| format!("there is no user {name}"))
+}
+
+fn last_lines(text: &str) -> String {
+    let lines: Vec<_> = text.trim().lines().collect();
+    lines[lines.len().saturating_sub(3)..].join(" ")
 }
 
 fn value_of<'a>(lines: &'a str, name: &str) -> Option<&'a str> {

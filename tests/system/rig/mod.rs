@@ -43,6 +43,7 @@ fn watch<T>(machine: &mut Daemon, what: &str, probe: impl Fn(&str) -> Option<T>)
     wait_long(what, || {
         let has_ended = machine.exit_status().is_some();
         let found = probe(&machine.log());
+        assert!(!machine.log().contains("kesbox cannot start"), "control failed before {what}");
         assert!(found.is_some() || !has_ended, "the machine stopped before {what}");
         found
     })

@@ -23,14 +23,18 @@ pub(super) fn keep_current(control: &Control) {
     loop {
         let text = notice(control).unwrap_or_else(|error| format!("\nError: {error:#}\n"));
         if text != shown || shown_at.elapsed() > REPEAT {
-            let flags = (OFlag::O_NOCTTY | OFlag::O_NONBLOCK).bits();
-            for device in DEVICES {
-                let opened = File::options().write(true).custom_flags(flags).open(device);
-                let _ = opened.and_then(|mut device| device.write_all(text.as_bytes()));
-            }
+            show(&text);
             (shown, shown_at) = (text, Instant::now());
         }
         sleep(Duration::from_secs(1));
+    }
+}
+
+pub(super) fn show(text: &str) {
+    let flags = (OFlag::O_NOCTTY | OFlag::O_NONBLOCK).bits();
+    for device in DEVICES {
+        let opened = File::options().write(true).custom_flags(flags).open(device);
+        let _ = opened.and_then(|mut device| device.write_all(text.as_bytes()));
     }
 }
 

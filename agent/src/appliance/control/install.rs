@@ -86,6 +86,7 @@ fn configure_network(settings: Option<&Settings>) -> Result<()> {
             Some((Path::new(NETWORK).join(path.strip_prefix("network/")?), file.0.clone()))
         })
         .collect();
+    fs::create_dir_all(NETWORK)?;
     let mut present = BTreeMap::new();
     for entry in fs::read_dir(NETWORK)? {
         let path = entry?.path();

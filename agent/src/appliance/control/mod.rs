@@ -66,6 +66,11 @@ struct Caller {
 /// Brings the appliance up and serves the gateway for ever.
 pub fn run() -> Result<()> {
     system::version()?;
+    // Without the gateway, the console is the only place where anyone can read this.
+    serve().inspect_err(|error| console::show(&format!("kesbox cannot start: {error:#}\n")))
+}
+
+fn serve() -> Result<()> {
     kesbox_keystore::secret::harden_process()?;
     let _console = Console::install()?;
 
