@@ -2,8 +2,15 @@
 
 use kesbox_policy::Request;
 
+/// Longer than any route with its name in escapes. A redirect repeats the path, and is held in
+/// memory for as long as its client, who may be anyone, leaves it unread.
+const REDIRECT_LIMIT: usize = 512;
+
 /// Where to redirect a path that has `//`, `.` or `..` parts, or lacks its route's final slash.
 pub(super) fn corrected(raw: &str) -> Option<String> {
+    if raw.len() > REDIRECT_LIMIT {
+        return None;
+    }
     let mut parts = Vec::new();
     for part in raw.split('/') {
         match part {
@@ -37,6 +44,7 @@ mod tests {
             ("/v1/key/create/a.b", None),
             ("/v1/status/", None),
             ("/", None),
+            (&"//a".repeat(200), None),
         ] {
             assert_eq!(corrected(raw).as_deref(), expected, "{raw}");
         }

@@ -10,6 +10,8 @@ use crate::identity::Identity;
 use crate::text::{MAX_TEXT_LENGTH, Quoted, is_plain_text, is_valid_name};
 
 pub(super) const PATH: &str = "manifest.json";
+/// A manifest is parsed before any signature is checked, and takes many times its size in memory.
+const MAX_SIZE: usize = 1 << 20;
 
 /// An unknown field is an error: nobody should sign, or load, what they cannot be shown.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,6 +91,10 @@ impl Manifest {
         #[derive(Deserialize)]
         struct Format {
             format: u32,
+        }
+        if file.len() > MAX_SIZE {
+            let reason = format!("it is over the limit of {MAX_SIZE} bytes");
+            return Err(BundleError::malformed(PATH, reason));
         }
         match parse_json::<Format>(PATH, file)?.format {
             Self::FORMAT => {}

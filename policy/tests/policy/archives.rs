@@ -216,6 +216,13 @@ fn size_limits_hold_packed_and_unpacked() {
 }
 
 #[test]
+fn an_oversized_manifest_is_refused_before_it_is_parsed() {
+    let long_list = format!("\"purge\": [{}\"a\"], \"kind\"", "\"a\",".repeat(1 << 18));
+    let error = forged("manifest.json", "\"kind\"", &long_list).to_string();
+    assert!(error.contains("manifest.json") && error.contains("over the limit"), "{error}");
+}
+
+#[test]
 fn a_manifest_that_cannot_be_understood_is_refused() {
     assert_eq!(
         forged("manifest.json", "\"format\": 1", "\"format\": 2"),

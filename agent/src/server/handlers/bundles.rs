@@ -13,7 +13,8 @@ use crate::server::node::Node;
 use crate::server::reply;
 use crate::server::transport::RequestBody;
 
-/// Bounds the memory and time that callers whom no rule vouches for can take.
+/// Bounds the memory and time that callers whom no rule vouches for can take. Nobody waits for
+/// a turn, since each waiting request would hold its headers.
 static RESCUES: Semaphore = Semaphore::const_new(2);
 
 pub(super) async fn push(call: &mut Call<'_>) -> Result {
@@ -30,9 +31,13 @@ pub(in crate::server) async fn rescue(
     caller: Identity,
     body: &mut RequestBody,
 ) -> Result {
+    if node.governor.report().status().is_none() {
+        return Err(ApiError::PROHIBITED.because(NotSigned));
+    }
+    let turn = RESCUES.try_acquire().map_err(|_| {
+        ApiError::new(StatusCode::TOO_MANY_REQUESTS, "other pushes are in progress; try again")
+    })?;
     let attempt = async {
-        anyhow::ensure!(node.governor.report().status().is_some(), NotSigned);
-        let turn = RESCUES.acquire().await?;
         let (governor, archive) = (node.governor.clone(), read_archive(body).await?);
         detached(node, async move {
             let _turn = turn;
