@@ -53,6 +53,8 @@ pub struct ChainReport {
 pub enum Start {
     Beginning,
     Pruned,
+    /// Only an unsigned record says that it was pruned, and anyone could have added that.
+    Unproved,
     /// The first export was made with a cursor.
     Cursor,
 }
@@ -148,6 +150,8 @@ struct Follower {
     matches_copy: bool,
     /// The latest that the chain itself says its batches start.
     first_kept: u64,
+    /// The same, counting only what a trusted checkpoint covers.
+    first_kept_signed: u64,
     all: Span,
     unsigned: Span,
 }
@@ -167,6 +171,7 @@ impl Follower {
             copied: copy.map(end_of).transpose().context("the copy cannot be used")?,
             matches_copy: false,
             first_kept: 1,
+            first_kept_signed: 1,
             all: Span::default(),
             unsigned: Span::default(),
         })
@@ -192,6 +197,7 @@ impl Follower {
             );
             if is_trusted {
                 self.unsigned = Span::default();
+                self.first_kept_signed = self.first_kept;
             }
         }
         Ok(())
@@ -228,7 +234,8 @@ impl Follower {
             );
         }
         let start = match first.filter(|first| *first > origin.batch + 1) {
-            Some(first) if first <= self.first_kept => Start::Pruned,
+            Some(first) if first <= self.first_kept_signed => Start::Pruned,
+            Some(first) if first <= self.first_kept => Start::Unproved,
             Some(first) => bail!(
                 "{chain} batches {} to {} are missing, and the log does not say it pruned them",
                 self.first_kept.max(origin.batch + 1),

@@ -2,7 +2,10 @@
 
 use super::*;
 use crate::audit::format::Head;
+use crate::audit::format::batch::Kind;
+use crate::audit::format::event::{self, Pruned};
 use crate::audit::format::tail::HeadFile;
+use crate::audit::write::appender::Appender;
 
 fn served_thrice() -> Fixture {
     let fixture = Fixture::new();
@@ -109,6 +112,20 @@ fn a_log_signed_with_another_key_or_not_at_all_proves_nothing() {
     fixture.signer.switch_to(Some(9));
     fixture.serve("d");
     assert_fails(fixture.verify(), "signed by another key");
+}
+
+#[test]
+fn a_forged_notice_does_not_pass_a_removal_off_as_pruning() {
+    let fixture = Fixture::with_smallest_budget();
+    fixture.run(|log, recorder| fill(log, recorder, 1, 260_000));
+    let (folder, chain) = (fixture.audit(), Chain::Requests);
+    let first_kept = folder.segments(chain).unwrap()[1];
+    fs::remove_file(fixture.segment(chain)).unwrap();
+
+    let claim = Pruned { chain, first_kept, removed_bytes: 1, budget_bytes: 1 };
+    let notice = event::pack(jiff::Timestamp::now(), "pruned", &claim).unwrap();
+    Appender::open(&folder, chain).unwrap().append(Kind::Pruned, &notice, u64::MAX).unwrap();
+    assert_eq!(fixture.verify().unwrap().chains[1].start, Start::Unproved);
 }
 
 #[test]

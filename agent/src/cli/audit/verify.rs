@@ -51,6 +51,7 @@ impl Verify {
             let before = match report.start {
                 Start::Beginning => "nothing",
                 Start::Pruned => "pruned by the budget",
+                Start::Unproved => "missing, unproved",
                 Start::Cursor => "in earlier exports",
             };
             let [records, unsigned] = [report.records, report.unsigned].map(|n| n.to_string());
@@ -65,6 +66,13 @@ impl Verify {
         print_line(format_args!("\nLog {log} is intact up to its last checkpoint, of {last}."))?;
         if verified.chains.iter().any(|report| report.unsigned > 0) {
             print_line("The unsigned records came after it, and are proved by the next.")?;
+        }
+        for report in verified.chains.iter().filter(|report| report.start == Start::Unproved) {
+            print_line(format_args!(
+                "The oldest {} are missing, and only an unsigned record says that the budget \
+                 pruned them. Verify again after the next checkpoint.",
+                report.chain
+            ))?;
         }
         if *foreign_checkpoints > 0 {
             print_line(format_args!(
