@@ -22,6 +22,7 @@ fn a_mistake_is_named_with_its_line() {
     for (added, expected) in [
         ("policy:\n  app:\n    denny: [/v1/*]", ["config.yml", "denny", "line 3"]),
         ("policy:\n  app:\n    deny: [/a]\n    deny: [/b]", ["config.yml", "deny", "line 4"]),
+        ("log:\u{a0}{error: on}", ["config.yml", "no-break space", "line 1"]),
         ("cache: {expiry: {any: 10}}", ["config.yml", "not a duration", "line 1"]),
         ("log:\n  error: ${KESBOX_UNSET}", ["KESBOX_UNSET", "not set", "line 2"]),
         ("api:\n  /v1/redy: {skip_auth: on}", ["/v1/redy", "no route", "line 2"]),

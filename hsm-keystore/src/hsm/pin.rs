@@ -35,18 +35,24 @@ impl Pin {
         &self.0
     }
 
+    /// What to add when a token rejects this PIN, if it has spaces that nobody sees in an editor.
+    pub(super) fn hint(&self) -> &'static str {
+        if self.0.trim() == *self.0 { "" } else { ", whose line begins or ends with a space" }
+    }
+
     fn parse(bytes: &[u8]) -> Result<Self, String> {
         if bytes.len() > MAX_FILE_LEN {
             return Err(format!("is over the limit of {MAX_FILE_LEN} bytes"));
         }
         let text = (str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')))
             .ok_or("is not UTF-8 text; save it again as UTF-8")?;
-        match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
-            "" => Err("is empty".into()),
-            pin if pin.contains(['\r', '\n']) => {
+        let text = text.trim_start_matches('\u{feff}');
+        match text.split_once(['\r', '\n']).unwrap_or((text, "")) {
+            (_, rest) if !rest.trim().is_empty() => {
                 Err("has a second line; it must hold only the PIN".into())
             }
-            pin => Ok(Self::new(pin.to_owned())),
+            ("", _) => Err("is empty".into()),
+            (pin, _) => Ok(Self::new(pin.to_owned())),
         }
     }
 }
@@ -57,9 +63,16 @@ mod tests {
 
     #[test]
     fn files_as_editors_save_them_give_the_same_pin() {
-        for text in ["u:p w", "u:p w\n", "u:p w\r\n", "\u{feff}u:p w\r\n\r\n"] {
+        for text in ["u:p w", "u:p w\n", "u:p w\r\n", "u:p w\n  \n", "\u{feff}u:p w\r\n\r\n"] {
             assert_eq!(Pin::parse(text.as_bytes()).unwrap().expose(), "u:p w");
         }
+    }
+
+    #[test]
+    fn a_stray_space_counts_and_is_pointed_out() {
+        let pin = Pin::parse(b"1234 \n").unwrap();
+        assert!(pin.expose() == "1234 " && pin.hint().contains("space"));
+        assert_eq!(Pin::parse(b"12 34\n").unwrap().hint(), "");
     }
 
     #[test]

@@ -83,8 +83,9 @@ pub fn log_in(
     match outcome {
         Ok(()) => Ok((token, ticket.to_vec())),
         Err(Fault::Pin(why)) => Err(Fault::Pin(format!(
-            "{why}; it is not tried again, so correct {}",
-            paths.pin_file.display()
+            "{why}; it is not tried again, so correct {}{}",
+            paths.pin_file.display(),
+            pin.hint()
         ))),
         Err(fault) => Err(fault),
     }
