@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
-use kesbox_harness::{Credentials, Load, Method, Node, PATIENCE, b64, eventually};
+use kesbox_harness::{Credentials, Load, Method, Node, PATIENCE, Protocol, b64, eventually};
 use rustls::version::TLS13;
 use rustls::{ClientConnection, StreamOwned};
 use serde_json::json;
@@ -12,7 +12,12 @@ pub type Stream = StreamOwned<ClientConnection, TcpStream>;
 
 /// An HTTP/1.1 connection to write to by hand.
 pub fn connect(node: &Node, credentials: &Credentials) -> Stream {
-    let tls = node.pki.client_tls(Some(credentials), &TLS13);
+    connect_for(node, credentials, Protocol::Http1)
+}
+
+pub fn connect_for(node: &Node, credentials: &Credentials, protocol: Protocol) -> Stream {
+    let mut tls = node.pki.client_tls(Some(credentials), &TLS13);
+    tls.alpn_protocols = vec![protocol.alpn().to_vec()];
     let session = ClientConnection::new(tls.into(), node.address().ip().into()).unwrap();
     StreamOwned::new(session, tcp(node))
 }

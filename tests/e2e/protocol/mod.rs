@@ -7,6 +7,7 @@ mod handshake;
 mod keys;
 mod routing;
 mod service;
+mod spellings;
 mod views;
 
 use std::io::{Cursor, Read, Write};
