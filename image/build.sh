@@ -79,7 +79,7 @@ run_mkosi() {
 
 collect() {
   local name=kesbox_$version part
-  rm -rf "$output/$name"
+  rm -rf "${output:?}/$name"
   mkdir -p "$output/$name/update"
   cd "$work/out"
   for part in "$name".{root,verity}.*.raw; do

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
-use kesbox_harness::{DataKey, Method, Minio, Run, Token, b64};
+use kesbox_harness::{DataKey, Method, Minio, Run, Token, b64, eventually};
 use serde_json::json;
 
 use crate::rig::build::{IMAGE, image};
@@ -53,7 +53,11 @@ fn a_new_appliance_enrols_and_serves_a_data_key() {
     let (vm, site) = new_appliance(&unit_from_the_firmware().each_ref().map(String::as_str));
     assert_contains(&site.notice.headline, "image 1: waiting for");
     assert!(!agent_answers(&site));
+    let network =
+        format!("[Match]\nType=ether\n[Network]\nAddress=10.0.2.15/24\nNTP={}\n", Vm::HSM.0);
+    site.put("network/10-lan.network", network);
     site.enrol_and_serve(&["--trial-token"]);
+    eventually("it asks for the time", || vm.has_sent_to_port(123));
     assert_opens(&site, "app", &new_key(&site, "app"));
     assert_eq!(site.status()["failed_units"], json!([]));
     assert_contains(&site.enrol(&["--trial-token"]).fails(), "only signed bundles");

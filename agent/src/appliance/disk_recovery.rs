@@ -39,6 +39,12 @@ impl SealedDiskKey {
         stored::read(PUBLIC_COPY.as_ref())
     }
 
+    fn publish(&self) -> Result<()> {
+        stored::write(PUBLIC_COPY.as_ref(), self)?;
+        // On FAT a renamed file stays empty after a power cut, though it and its folder were synced.
+        Ok(nix::unistd::syncfs(std::fs::File::open(PUBLIC_COPY)?)?)
+    }
+
     fn is_for(&self, recovery: &Recovery) -> bool {
         self.info.threshold() == recovery.threshold
             && self.info.custodians().eq(recovery.custodians.iter().map(ToString::to_string))
@@ -60,7 +66,7 @@ pub(super) fn entrust(recovery: Option<&Recovery>) -> Result<()> {
         (Some(recovery), Some(issued)) if issued.is_for(recovery) && !std::fs::exists(USED)? => {
             let is_intact =
                 SealedDiskKey::published().is_ok_and(|copy| copy.as_ref() == Some(&issued));
-            if is_intact { Ok(()) } else { stored::write(PUBLIC_COPY.as_ref(), &issued) }
+            if is_intact { Ok(()) } else { issued.publish() }
         }
         (Some(recovery), _) => {
             let Kit { sealer, shares } = Kit::new(&recovery.custodians, recovery.threshold)?;
@@ -70,7 +76,7 @@ pub(super) fn entrust(recovery: Option<&Recovery>) -> Result<()> {
                 seal: sealer.seal(disk::issue_recovery_key()?.as_bytes(), BINDING),
                 shares: shares.into_iter().map(|share| (share.name, share.text)).collect(),
             };
-            stored::write(PUBLIC_COPY.as_ref(), &issued)?;
+            issued.publish()?;
             remove(USED.as_ref())?;
             stored::write(&own_copy, &issued)
         }

@@ -1,6 +1,7 @@
 //! QEMU with Secure Boot and a TPM. The guest reaches nothing but a token that we run for it.
 
 use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -100,6 +101,7 @@ impl Vm {
             "user,id=n,restrict=on,ipv6=off,hostfwd=tcp:{agent}-:7373,hostfwd=tcp:{gateway}-:7374,\
              guestfwd=tcp:{host}:{port}-cmd:/bin/sh hsm.sh"
         ));
+        qemu.args(["-object", "filter-dump,id=f,netdev=n,queue=rx,maxlen=38,file=sent.pcap"]);
         for text in smbios {
             qemu.arg("-smbios").arg(format!("type=11,value={text}"));
         }
@@ -111,9 +113,7 @@ impl Vm {
             part.end(Signal::SIGKILL);
         }
         // QEMU ends a moment after the script that started it.
-        eventually("its ports are free", || {
-            std::net::TcpListener::bind(self.gateway.address()).is_ok()
-        });
+        eventually("its ports are free", || TcpListener::bind(self.gateway.address()).is_ok());
     }
 
     /// Waits for the next boot, and returns its first notice that has an address.
@@ -133,6 +133,14 @@ impl Vm {
     /// Everything on the console since it was switched on.
     pub fn console(&self) -> String {
         self.running.as_ref().expect("it is off")[0].log()
+    }
+
+    /// Whether the guest has sent a packet to this port of the HSM's host, which QEMU then drops.
+    pub fn has_sent_to_port(&self, port: u16) -> bool {
+        let host = Self::HSM.0.parse::<Ipv4Addr>().unwrap().octets();
+        // The IP header ends with the destination, and the two ports follow it.
+        let is_match = |bytes: &[u8]| bytes[..4] == host && bytes[6..] == port.to_be_bytes();
+        fs::read(self.path("sent.pcap")).unwrap().windows(8).any(is_match)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
