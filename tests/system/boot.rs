@@ -80,7 +80,7 @@ fn minio_keeps_its_objects_through_a_power_cut_bad_settings_and_updates() {
     site.put("hsm/secrets/pin", Token::PIN);
     site.sheet["firewall"]["outbound"] = json!([{"to": Vm::HSM.0, "port": Vm::HSM.1}]);
     site.enrol_and_serve(&[]);
-    assert_contains(&vm.sh("grep -rl wrap-1 tokens"), "tokens/");
+    assert_contains(&vm.sh("ls tokens/*/????????-*.object"), ".object");
 
     let mut minio = Minio::configured();
     minio.env("MINIO_KMS_KES_ENDPOINT", site.url()).env("MINIO_KMS_KES_CAPATH", site.pki.ca_file());
