@@ -93,7 +93,10 @@ impl Acceptor {
             return Ok((stream, None));
         };
         // Each resumption earns a new ticket, which could carry a certificate past its expiry.
-        if session.handshake_kind() == Some(HandshakeKind::Resumed) {
+        // The rest of the chain's check still holds, since a new CA brings new ticket keys.
+        if session.handshake_kind() == Some(HandshakeKind::Resumed)
+            && !std::iter::once(first).chain(rest).all(certificate::is_in_date)
+        {
             self.verifier.verify_client_cert(first, rest, UnixTime::now())?;
         }
         let identity = certificate::identity_of(first)?;

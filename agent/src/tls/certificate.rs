@@ -24,6 +24,10 @@ pub(super) fn public_key_of<'a>(
     Ok(parse(certificate, false)?.tbs_certificate.subject_pki.raw.into())
 }
 
+pub(super) fn is_in_date(certificate: &CertificateDer) -> bool {
+    parse(certificate, false).is_ok_and(|certificate| certificate.validity().is_valid())
+}
+
 /// Whether the certificate is in date, and its usages, if it lists any, include a client's.
 pub(super) fn suits_a_client_now(certificate: &CertificateDer) -> Result<bool> {
     let certificate = parse(certificate, true)?;

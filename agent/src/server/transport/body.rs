@@ -4,6 +4,8 @@ use axum::body::HttpBody;
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
 
+const LONG: usize = 64 << 10;
+
 pub(in crate::server) enum RequestBody {
     Http1(hyper::body::Incoming),
     Http2(h2::RecvStream),
@@ -35,6 +37,10 @@ impl RequestBody {
             if first.is_empty() && joined.is_empty() {
                 first = chunk;
             } else if !chunk.is_empty() {
+                // A long body gets all its room at once. What it leaves unused is never touched.
+                if joined.len() >= LONG {
+                    joined.reserve(limit - joined.len());
+                }
                 joined.extend_from_slice(&std::mem::take(&mut first));
                 joined.extend_from_slice(&chunk);
             }
