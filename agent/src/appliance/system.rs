@@ -5,6 +5,7 @@ use std::io::Write;
 use std::net::IpAddr;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::User;
@@ -20,6 +21,7 @@ pub struct Agent {
     /// Its own word on its readiness, or systemd's on why it does not run.
     pub says: String,
     pub has_crashed: bool,
+    is_starting: bool,
 }
 
 /// Runs a program to its end and returns its output. A failure quotes what it said.
@@ -76,14 +78,32 @@ pub fn as_agent_with(
 }
 
 pub fn agent() -> Result<Agent> {
-    let shown = systemctl(&["show", AGENT, "--property=SubState,StatusText,NRestarts"])?;
+    let shown = systemctl(&["show", AGENT, "--property=SubState,StatusText,NRestarts,Job"])?;
     let property = |name| value_of(&shown, name).unwrap_or_default();
     let (health, says) = match (property("SubState"), property("StatusText")) {
         ("running", says @ "ready") => (Health::Ready, says.to_owned()),
         ("running", says) => (Health::Up, says.to_owned()),
         (state, _) => (Health::Down, format!("not running ({state})")),
     };
-    Ok(Agent { health, says, has_crashed: property("NRestarts") != "0" })
+    let has_crashed = property("NRestarts") != "0";
+    Ok(Agent { health, says, has_crashed, is_starting: !property("Job").is_empty() })
+}
+
+/// The health that a change must keep. An agent that has just been started gets time to reach it,
+/// or a change made at that moment would be held to too low a mark.
+pub fn settled_health() -> Result<Health> {
+    const SETTLES: Duration = Duration::from_secs(15);
+    let mut started = Instant::now();
+    loop {
+        let agent = agent()?;
+        // systemd ends a start that takes too long, and that counts as a crash.
+        if agent.is_starting && !agent.has_crashed {
+            started = Instant::now();
+        } else if agent.health == Health::Ready || started.elapsed() > SETTLES {
+            return Ok(agent.health);
+        }
+        std::thread::sleep(Duration::from_millis(500));
+    }
 }
 
 pub fn failed_units() -> Result<Vec<String>> {

@@ -48,7 +48,7 @@ impl Control {
         settings.trust.verify(bundle, Expected { kind: settings::KIND, fleet: None }).context(
             "the new trust.json does not accept the bundle that carries it; sign with keys that both trust",
         )?;
-        let purpose = Purpose::Change { agent_was: system::agent()?.health };
+        let purpose = Purpose::Change { agent_was: system::settled_health()? };
         self.begin_trial(&mut turn, settings, purpose, channel)
     }
 

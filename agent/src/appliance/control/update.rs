@@ -52,7 +52,7 @@ impl Control {
 
         stored::write(
             &state::path(ATTEMPT),
-            &Attempt { version, agent_was: system::agent()?.health },
+            &Attempt { version, agent_was: system::settled_health()? },
         )?;
         let sysupdate = || {
             let mut command = Command::new("/usr/lib/systemd/systemd-sysupdate");

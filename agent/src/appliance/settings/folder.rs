@@ -85,6 +85,20 @@ fn check(path: &str, content: &[u8]) -> Result<()> {
         secrets::is_secret(own) || !is_private_key,
         "{path} holds a private key; move it into a folder named `secrets`"
     );
+    if own == "secrets/environment" || own.ends_with("/worker.env") {
+        // systemd would skip a bad line, and copy it into a log that operators read.
+        for (line, number) in String::from_utf8_lossy(content).lines().map(str::trim).zip(1..) {
+            let is_name = |name: &str| {
+                name.starts_with(|c: char| !c.is_ascii_digit())
+                    && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_')
+            };
+            let is_setting = line.split_once('=').is_some_and(|(name, _)| is_name(name.trim()));
+            ensure!(
+                is_setting || line.is_empty() || line.starts_with('#'),
+                "{path}, line {number}: write NAME=value"
+            );
+        }
+    }
     if let Some(name) = own.strip_prefix("network/") {
         ensure!(
             !name.contains('/') && (name.ends_with(".network") || name.ends_with(".netdev")),

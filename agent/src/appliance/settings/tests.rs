@@ -87,6 +87,7 @@ fn mistakes_are_named_before_anyone_signs() {
         ("nodes/secrets/server.key", "-----BEGIN PRIVATE KEY-----", "holds a private key"),
         ("nodes/a/trust.json", &trust, "a fleet has only one trust.json"),
         ("network/eth0.conf", "", "only systemd-networkd's"),
+        ("secrets/environment", "# S3\nexport KEY=x", "line 2: write NAME=value"),
         (TRUST, "{}", TRUST),
         (SHEET, &sheet.replace("clients", "client"), "line 5"),
         (SHEET, &sheet.replace(&"ab".repeat(32), ""), "`operators` is empty"),
