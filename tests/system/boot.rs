@@ -66,7 +66,7 @@ fn a_new_appliance_enrols_and_serves_a_data_key() {
 
 #[test]
 fn minio_keeps_its_objects_through_a_power_cut_bad_settings_and_updates() {
-    let never_reports = "[Service]\nUnsetEnvironment=NOTIFY_SOCKET\nTimeoutStartSec=60\n";
+    let never_reports = "[Service]\nUnsetEnvironment=NOTIFY_SOCKET\nTimeoutStartSec=45\n";
     let good = image(2, &[]).join("update");
     let bad = image(3, &[("usr/lib/systemd/system/kesbox.service.d/bad.conf", never_reports)])
         .join("update");
@@ -105,8 +105,6 @@ fn minio_keeps_its_objects_through_a_power_cut_bad_settings_and_updates() {
     assert_opens(&site, "just-before-the-cut", &last_key);
     read_back();
 
-    settings_that_cut_someone_off(&mut site);
-
     // An HSM that is down stops neither a boot nor an update.
     vm.set_hsm_online(false);
     site.command(&["reboot"]).succeeds();
@@ -136,6 +134,7 @@ fn minio_keeps_its_objects_through_a_power_cut_bad_settings_and_updates() {
         &site.update(&site.signed(site.pack_update(&first)), &first).fails(),
         "not newer",
     );
+    settings_that_cut_someone_off(&mut site);
 }
 
 fn settings_that_cut_someone_off(site: &mut Site) {
@@ -151,8 +150,12 @@ fn settings_that_cut_someone_off(site: &mut Site) {
 
     site.sheet["firewall"]["operators"] = json!(["192.0.2.0/24"]);
     assert_contains(&try_briefly(site), "not confirmed in time");
+    // A start waits ten timeouts for an HSM that does not answer.
+    let timeout = site.config["hsm"]["timeout"].take();
+    site.config["hsm"]["timeout"] = json!("3s");
     site.sheet["firewall"]["outbound"] = json!([]);
     assert_contains(&try_briefly(site), "the agent was not ready");
+    site.config["hsm"]["timeout"] = timeout;
     site.put("network/10-lan.network", address("10.0.2.77"));
     assert_contains(&try_briefly(site), "not confirmed in time");
 
