@@ -41,7 +41,22 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
 }
 
 /// Replaces a file in one step: after a crash it holds either the old or the new content.
+///
+/// A symbolic link stays, and its target is replaced, since that is the file which others read.
 pub fn write(path: &Path, content: &[u8], access: Access) -> Result<()> {
+    if !path.exists() && !path.is_symlink() {
+        return replace(path, content, access);
+    }
+    // The kernel follows the link first, so that its rules for shared folders such as /tmp hold.
+    let (kind, target) = (path.metadata())
+        .and_then(|kind| Ok((kind, path.canonicalize()?)))
+        .with_context(|| format!("cannot follow the link {}", path.display()))?;
+    ensure!(kind.is_file(), "cannot write {}: it is not a regular file", path.display());
+    replace(&target, content, access)
+}
+
+/// [`write`] for a folder that is not trusted: a link there is replaced, and never followed.
+pub fn replace(path: &Path, content: &[u8], access: Access) -> Result<()> {
     let folder = folder_of(path);
     let replace = || -> std::io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
@@ -66,4 +81,28 @@ pub fn create_private_folder(path: &Path) -> Result<()> {
 /// The folder that holds `path`, which is `.` for a bare file name.
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_write_goes_through_a_link_and_a_replacement_does_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let [link, target] = ["link", "target"].map(|name| folder.path().join(name));
+        symlink("target", &link).unwrap();
+        assert!(write(&link, b"nowhere", Access::Owner).is_err());
+        assert!(write(folder.path(), b"no file", Access::Owner).is_err());
+
+        write(&target, b"first", Access::Owner).unwrap();
+        write(&link, b"second", Access::Owner).unwrap();
+        assert!(link.is_symlink());
+        replace(&link, b"third", Access::Owner).unwrap();
+        assert!(!link.is_symlink());
+        assert_eq!(fs::read(target).unwrap(), b"second");
+    }
 }

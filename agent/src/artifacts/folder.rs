@@ -38,7 +38,7 @@ impl Folder {
     pub async fn write(&self, path: &str, content: Vec<u8>) -> Result<()> {
         self.with_path(path, move |file| {
             fs::create_dir_all(files::folder_of(file))?;
-            files::write(file, &content, Access::Everyone)
+            files::replace(file, &content, Access::Everyone)
         })
         .await
     }
@@ -56,7 +56,7 @@ impl Folder {
             let lock = File::open(folder)?;
             lock.lock()?;
             check(read_if_present(file, POINTER_LIMIT)?)?;
-            files::write(file, &content, Access::Everyone)
+            files::replace(file, &content, Access::Everyone)
         })
         .await
     }

@@ -54,8 +54,6 @@ pub fn current_key<'a>(trust: &'a Trust, name: &str) -> Result<(KeyVersion, &'a 
 }
 
 pub fn write_trust(path: &Path, trust: &Trust) -> Result<()> {
-    // Replacing a link would leave the file that nodes read, and a retired key in it, as it was.
-    let path = if path.is_symlink() { &path.canonicalize()? } else { path };
     files::write(path, trust.to_json().as_bytes(), Access::Everyone)
 }
 
