@@ -24,9 +24,7 @@ impl Inventory {
         progress: impl Fn(Progress),
         mut visit: impl FnMut(&str, &[Version]) -> Result<(), E>,
     ) -> Result<Self, E> {
-        let mut inventory = Self::default();
-        inventory.faults.extend(copy.losses().iter().map(ToString::to_string));
-        inventory.faults.extend(copy.document_faults().map(ToString::to_string));
+        let mut inventory = Self { faults: copy.faults(), ..Self::default() };
         let names = copy.names();
         for (done, name) in names.iter().enumerate() {
             progress(Progress { done, total: names.len() });

@@ -1,6 +1,7 @@
 //! The guarded reads and writes that every operation goes through.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
@@ -8,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::Inner;
 use super::error::{KeyError, Result};
 use super::follow::View;
-use super::format::{Authenticator, Change, Edit, Header, Record, Subject, path};
+use super::format::{Authenticator, Change, Edit, Header, Id, Record, Subject, path};
 use crate::store::{MOST_WRITES, Transaction};
 
 /// Records in one read or write: each has two shelves, and the header and journal need room.
@@ -33,6 +34,7 @@ pub struct Write {
     unchanged: Vec<(String, Option<Vec<u8>>)>,
     pub entries: Vec<(String, Option<Vec<u8>>)>,
     pub changes: Vec<Change>,
+    pub given_up: Vec<Id>,
     pub new_versions: u64,
     pub header: Option<Header>,
 }
@@ -101,6 +103,12 @@ impl Inner {
 
     /// Reads up to [`MOST_RECORDS`] names.
     pub(super) async fn find_all(&self, names: &[String]) -> Result<(Arc<View>, Vec<Found>)> {
+        let mut is_informed = Ok(());
+        if !self.has_remembered.load(Ordering::Acquire) {
+            // During an outage this fails for all callers at once; to remember, they would queue.
+            self.read(&[]).await?;
+            is_informed = self.remember().await;
+        }
         let subjects: Vec<_> = names.iter().cloned().map(Subject::Key).collect();
         // The memory first: it follows the store, so in this order it is never ahead by accident.
         let seen = self.memory.edits(&subjects).await?;
@@ -117,6 +125,7 @@ impl Inner {
                     if record.as_ref().and_then(Record::current).is_none() {
                         // What was lost may include this key, so its absence proves nothing.
                         view.tip()?;
+                        is_informed.clone()?;
                     }
                     Ok(record)
                 });
@@ -147,7 +156,8 @@ impl Inner {
             if now.stored_header != view.stored_header {
                 return Ok(false);
             }
-            let next = tip.next(&now.auth, header, write.new_versions, write.changes.clone());
+            let (changes, given_up) = (write.changes.clone(), write.given_up.clone());
+            let next = tip.next(&now.auth, header, write.new_versions, changes, given_up);
             let mut transaction = Transaction {
                 expect: vec![
                     (next.path(), None),

@@ -1,7 +1,8 @@
 //! Keeping up with the journal, and noticing when the store is no longer the one that was seen.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use super::Inner;
 use super::error::{KeyError, Result};
@@ -12,6 +13,8 @@ use crate::store::StoreError;
 /// How far past its position a node looks at first, and when it turns out to be far behind.
 const FEW_ENTRIES: u64 = 4;
 const MANY_ENTRIES: u64 = 100;
+/// The check costs a round trip, which not every write should wait for.
+const GAP_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The store as it was when this node last caught up with it.
 pub struct View {
@@ -27,6 +30,7 @@ pub struct Follower {
     store: Id,
     position: Position,
     acceptance: Id,
+    had_no_gap: Option<Instant>,
     /// When the latest catch-up began and how it ended, for those who were queueing for it.
     latest: Option<(Instant, Result<Arc<View>>)>,
 }
@@ -41,7 +45,7 @@ impl View {
 impl Follower {
     pub fn new(mark: Mark) -> Self {
         let Mark { store, position, acceptance, .. } = mark;
-        Self { store, position, acceptance, latest: None }
+        Self { store, position, acceptance, had_no_gap: None, latest: None }
     }
 }
 
@@ -103,6 +107,7 @@ impl Inner {
                 }
             }
         }
+        self.has_remembered.store(true, Ordering::Release);
         Ok(())
     }
 
@@ -133,15 +138,32 @@ impl Inner {
                         ahead = MANY_ENTRIES;
                         continue;
                     }
-                    Some(later.pop().unwrap_or(own))
-                        .filter(|tip| tip.entry.header == Digest::of(&stored_header))
-                        .ok_or_else(|| "its header is not the one that was last written".into())
+                    let tip = later.pop().unwrap_or(own);
+                    if self.resumes_after_gap(follower).await? {
+                        Err(format!("its journal has a gap after write {}", tip.position.number))
+                    } else if tip.entry.header != Digest::of(&stored_header) {
+                        Err("its header is not the one that was last written".into())
+                    } else {
+                        Ok(tip)
+                    }
                 }
             };
             // A damaged note counts as no backup, which errs on the safe side.
             let backup = backup.and_then(|note| auth.decode(path::BACKUP_NOTE, &note).ok());
             return Ok(Arc::new(View { auth, header, stored_header, tip, backup }));
         }
+    }
+
+    /// A missing entry looks like the journal's end, and would hide every later change.
+    async fn resumes_after_gap(&self, follower: &mut Follower) -> Result<bool> {
+        if follower.had_no_gap.is_some_and(|when| when.elapsed() < GAP_CHECK_INTERVAL) {
+            return Ok(false);
+        }
+        let next = follower.position.number + 1;
+        let beyond = self.store.page(path::JOURNAL, &path::journal(next), 1).await?;
+        let has_gap = beyond.iter().any(|(at, _)| path::number_in(at).is_some_and(|at| at > next));
+        follower.had_no_gap = (!has_gap).then(Instant::now);
+        Ok(has_gap)
     }
 
     /// The next page of the journal. `None` if the store's history is not the one up to `position`.
@@ -152,7 +174,8 @@ impl Inner {
     ) -> Result<Option<Vec<Tip>>> {
         let start = path::journal(position.number);
         let page = self.store.page(path::JOURNAL, &start, MANY_ENTRIES as usize).await?;
-        let history = position.follow(auth, page.into_iter().map(|(_, stored)| stored));
+        let entries = page.into_iter().filter(|(path, _)| path::number_in(path).is_some());
+        let history = position.follow(auth, entries.map(|(_, stored)| stored));
         Ok(history.map(|(_, later)| later))
     }
 

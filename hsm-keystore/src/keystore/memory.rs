@@ -21,6 +21,7 @@ const MARK: &str = "mark";
 const EDITS: &str = "edit/";
 const KEY: &str = "edit/key/";
 const DOCUMENT: &str = "edit/document/";
+const CUSTODIANS: &str = "edit/custodians";
 
 pub struct Memory {
     file: Store,
@@ -90,7 +91,11 @@ impl Memory {
         for (path, edit) in self.file.scan(EDITS).await.map_err(|error| self.unusable(error))? {
             let key = path.strip_prefix(KEY).map(|name| Subject::Key(name.into()));
             let document = path.strip_prefix(DOCUMENT).map(|name| Subject::Document(name.into()));
-            let subject = key.or(document).ok_or_else(|| self.unusable("an entry is unknown"))?;
+            let custodians = (path == CUSTODIANS).then_some(Subject::Custodians);
+            let subject = key
+                .or(document)
+                .or(custodians)
+                .ok_or_else(|| self.unusable("an entry is unknown"))?;
             edits.insert(subject, self.parse(&edit)?);
         }
         Ok(edits)
@@ -176,6 +181,7 @@ fn path_of(subject: &Subject) -> String {
     match subject {
         Subject::Key(name) => format!("{KEY}{name}"),
         Subject::Document(name) => format!("{DOCUMENT}{name}"),
+        Subject::Custodians => CUSTODIANS.into(),
     }
 }
 

@@ -22,7 +22,7 @@ impl Keystore {
         };
         match (finding.subject(), backup) {
             (Subject::Key(name), Some(backup)) => self.mend_record(name, stored, backup).await,
-            (Subject::Key(_), None) => Ok(false),
+            (Subject::Key(_), None) | (Subject::Custodians, _) => Ok(false),
             (Subject::Document(name), _) => self.mend_document(name, backup, copies).await,
         }
     }
@@ -34,7 +34,11 @@ impl Keystore {
             view.tip()?;
             let Ok(Some(record)) = backup.record(&view.auth, name) else { return Ok(false) };
             let is_better = stored.is_none_or(|stored| record.edit.number > stored.number);
-            if found.record.is_ok() || !is_better || !view.header.can_unwrap(&record) {
+            let opens = |own: &Option<_>| own.iter().all(|own| view.header.can_unwrap(own));
+            if found.record.as_ref().is_ok_and(opens)
+                || !is_better
+                || !view.header.can_unwrap(&record)
+            {
                 return Ok(false);
             }
             let mut write = Write::default();

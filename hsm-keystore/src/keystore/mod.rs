@@ -10,6 +10,7 @@ mod documents;
 mod error;
 mod follow;
 mod format;
+mod history;
 mod key;
 mod keyring;
 mod lifecycle;
@@ -23,6 +24,7 @@ mod unseal;
 mod upkeep;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use arc_swap::ArcSwapOption;
 use tokio::runtime::Handle;
@@ -65,6 +67,8 @@ struct Inner {
     follower: Mutex<follow::Follower>,
     /// The last journal entry that the memory is known to hold.
     remembered: Mutex<Option<format::Position>>,
+    /// Whether the memory has caught up with what was written before this process began.
+    has_remembered: AtomicBool,
     /// This process's writes would only get in each other's way.
     writer: Mutex<()>,
     header_changes: watch::Sender<()>,

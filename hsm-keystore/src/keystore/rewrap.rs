@@ -10,7 +10,7 @@ use super::Keystore;
 use super::access::{Attempts, Found, MOST_RECORDS, Write};
 use super::error::{KeyError, Result};
 use super::follow::View;
-use super::format::{Id, Protection, path};
+use super::format::{Action, Change, Edit, Id, Protection, Subject, path};
 use super::keyring::{Protector, overlapped};
 use crate::hsm::Hsm;
 use crate::recovery::Sealer;
@@ -90,7 +90,11 @@ impl Keystore {
             let protector = self.inner.keyring.protector(&view.header).await?.with_sealer(sealer);
             let mut header = view.header.successor();
             header.recovery = protector.recovery(&view.auth).await?;
-            if self.inner.commit(&view, &Write::of_header(header)).await? {
+            let edit = Edit::after(header.custodians.as_ref(), Action::Written);
+            header.custodians = Some(edit);
+            let mut write = Write::of_header(header);
+            write.changes.push(Change { subject: Subject::Custodians, edit });
+            if self.inner.commit(&view, &write).await? {
                 break;
             }
             attempts.again()?;
@@ -137,7 +141,14 @@ impl Keystore {
 
     async fn pass(&self, progress: impl Fn(Progress)) -> Result<Pass> {
         let paths = self.inner.store.paths(path::RECORDS).await?;
-        let names: BTreeSet<_> = paths.iter().filter_map(|path| path::name_in(path)).collect();
+        let mut names: BTreeSet<_> = paths.iter().filter_map(|path| path::name_in(path)).collect();
+        // A record that has gone missing can come back from a backup only with the old key.
+        self.inner.remember().await?;
+        let seen = self.inner.memory.all_edits().await?;
+        names.extend(seen.keys().filter_map(|subject| match subject {
+            Subject::Key(name) => Some(name.as_str()),
+            _ => None,
+        }));
         let names: Vec<_> = names.into_iter().map(str::to_owned).collect();
         let mut pass = Pass::default();
         while pass.moved.names < names.len() {

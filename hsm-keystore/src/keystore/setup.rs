@@ -64,6 +64,7 @@ impl Keystore {
             wrapping,
             previous: None,
             recovery: protector.recovery(&auth).await?,
+            custodians: None,
             documents: BTreeMap::new(),
         };
         let header = auth.encode(path::HEADER, &header);
@@ -93,7 +94,9 @@ impl Keystore {
         }
         let copy = Backup::of_store(settings).await?;
         let auth = Keyring::new(hsms).unlock(&copy.unchecked_header()?).await?;
-        let contents = copy.contents(&auth)?;
+        let mut contents = copy.contents(&auth)?;
+        // What the journal shows to be lost must not pass for absent, or for current.
+        contents.edits.append(&mut contents.lost);
         let memory = Memory::create(state).await?;
         let is_first = memory.reset(None, auth.store(), contents.position, &contents.edits).await?;
         is_first.then_some(()).ok_or(KeyError::Conflict)
@@ -118,6 +121,7 @@ impl Keystore {
             view: None.into(),
             follower: Follower::new(mark).into(),
             remembered: None.into(),
+            has_remembered: false.into(),
             writer: Mutex::default(),
             header_changes: watch::Sender::new(()),
             health: Health::new(cache).into(),

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
+use super::access::{Attempts, Write};
 use super::error::{KeyError, Result};
 use super::format::{
-    Authenticator, BackupNote, Change, Digest, Edit, Header, Position, Subject, Tip, path,
+    Authenticator, BackupNote, Digest, Edit, Header, Position, Subject, Tip, path,
 };
 use super::memory::Mark;
 use super::{Backup, Keystore};
@@ -20,12 +21,14 @@ pub struct Survey {
     pub went_back: Option<String>,
     pub findings: Vec<Finding>,
     contents: Contents,
+    /// What the damaged records should be, which accepting must not forget.
+    awaited: BTreeMap<Subject, Edit>,
     mark: Mark,
 }
 
 #[derive(Clone, Debug)]
 pub enum Finding {
-    /// The store lacks the latest change that this node saw.
+    /// The store lacks the latest change that this node saw, or that its own journal shows.
     Behind {
         subject: Subject,
         seen: Edit,
@@ -44,6 +47,8 @@ pub(super) struct Contents {
     /// That entry, if it is authentic and vouches for the header.
     pub tip: Option<Tip>,
     pub edits: BTreeMap<Subject, Edit>,
+    /// The edits that the journal shows, where `edits` has another or none.
+    pub lost: BTreeMap<Subject, Edit>,
     pub damaged: BTreeMap<Subject, KeyError>,
     pub versions: u64,
 }
@@ -60,23 +65,27 @@ impl Keystore {
 
         let differing: Vec<_> = (seen.into_iter())
             .filter(|(subject, seen)| contents.edits.get(subject) != Some(seen))
-            .filter(|(subject, _)| !contents.damaged.contains_key(subject))
             .collect();
         let mut history = HashSet::new();
         if !differing.is_empty() {
             history.extend(copy.history(&view.auth).map(|change| change.edit.id));
         }
-        let behind = differing.into_iter().filter_map(|(subject, seen)| {
-            let stored = contents.edits.get(&subject).copied();
-            let is_later = stored.is_some_and(|stored| stored.number > seen.number);
-            let is_fine = is_later && history.contains(&seen.id);
-            (!is_fine).then_some(Finding::Behind { subject, seen, stored })
-        });
+        let mut lacking = contents.lost.clone();
+        for (subject, seen) in differing {
+            let latest = contents.lost.get(&subject).or(contents.edits.get(&subject));
+            let is_later = latest.is_some_and(|latest| latest.number > seen.number);
+            if !(is_later && history.contains(&seen.id)) {
+                lacking.insert(subject, seen);
+            }
+        }
+        let (awaited, behind): (BTreeMap<_, _>, BTreeMap<_, _>) =
+            lacking.into_iter().partition(|(subject, _)| contents.damaged.contains_key(subject));
+        let behind = behind.into_iter().map(|(subject, seen)| contents.behind(subject, seen));
         let damaged = (contents.damaged.clone().into_iter())
             .map(|(subject, fault)| Finding::Damaged { subject, fault });
         let findings = behind.chain(damaged).collect();
         let (versions, went_back) = (contents.versions, view.tip.as_ref().err().cloned());
-        Ok(Survey { copy, versions, went_back, findings, contents, mark })
+        Ok(Survey { copy, versions, went_back, findings, contents, awaited, mark })
     }
 
     /// Notes that the surveyed copy is safe in a backup file.
@@ -95,14 +104,12 @@ impl Keystore {
 
     /// Makes this node take the surveyed store as it is. Damaged records stay, and stay refused.
     pub async fn accept(&self, survey: &Survey) -> Result<()> {
-        let Survey { contents, mark, copy, .. } = survey;
+        let Survey { contents, awaited, mark, copy, .. } = survey;
         let view = self.inner.view().await?;
         let mut position = contents.position;
         if contents.tip.is_none() {
-            // The journal's end is unusable, so it goes on from a fresh entry.
-            let made = view.backup.map_or(0, |note| note.versions_made) + contents.versions;
             let header = copy.stored_header()?;
-            let tip = Tip::first(&view.auth, position.number + 1, header, made);
+            let tip = copy.restart_journal(&view.auth, contents, header);
             position = tip.position;
             let transaction = Transaction {
                 expect: vec![(tip.path(), None), (path::HEADER.into(), Some(header.to_vec()))],
@@ -110,8 +117,31 @@ impl Keystore {
             };
             self.inner.store.commit(transaction).await?.then_some(()).ok_or(KeyError::Conflict)?;
         }
-        let is_reset = self.inner.memory.reset(Some(*mark), mark.store, position, &contents.edits);
-        is_reset.await?.then_some(()).ok_or(KeyError::Conflict)
+        let mut edits = contents.edits.clone();
+        edits.extend(awaited.clone());
+        let is_reset = self.inner.memory.reset(Some(*mark), mark.store, position, &edits);
+        is_reset.await?.then_some(()).ok_or(KeyError::Conflict)?;
+
+        // Or every later rehearsal, and every node that joins, would find the same losses.
+        let (mut write, attempts) = (Write::default(), Attempts::new());
+        write.given_up.extend(contents.losses().map(|(_, edit)| edit.id));
+        while !write.given_up.is_empty()
+            && !self.inner.commit(&*self.inner.sync().await?, &write).await?
+        {
+            attempts.again()?;
+        }
+        Ok(())
+    }
+}
+
+impl Contents {
+    /// What the journal shows to have been removed or put back, as opposed to damaged.
+    pub fn losses(&self) -> impl Iterator<Item = (&Subject, &Edit)> {
+        self.lost.iter().filter(|(subject, _)| !self.damaged.contains_key(subject))
+    }
+
+    pub fn behind(&self, subject: Subject, seen: Edit) -> Finding {
+        Finding::Behind { stored: self.edits.get(&subject).copied(), subject, seen }
     }
 }
 
@@ -159,25 +189,14 @@ impl Backup {
             edits.insert(subject, document.edit);
         }
 
+        edits.extend(header.custodians.map(|edit| (Subject::Custodians, edit)));
+        let lost = self.lost_edits(auth, &edits);
+
         let (number, stored) = self.journal().next_back().unwrap_or_default();
         let position = Position { number, digest: Digest::of(stored) };
         let header = self.header_digest()?;
         let tip = Tip::decode(auth, number, stored.to_vec()).filter(|t| t.entry.header == header);
-        Ok(Contents { position, tip, edits, damaged, versions })
-    }
-
-    fn journal(&self) -> impl DoubleEndedIterator<Item = (u64, &[u8])> {
-        self.under(path::JOURNAL).filter_map(|(path, stored)| {
-            let number = path[path::JOURNAL.len()..].parse().ok()?;
-            (*path == path::journal(number) && number < u64::MAX / 2).then_some((number, &**stored))
-        })
-    }
-
-    /// Every change in this copy's journal, oldest first.
-    pub(super) fn history(&self, auth: &Authenticator) -> impl Iterator<Item = Change> {
-        let entries =
-            self.journal().filter_map(|(at, stored)| Tip::decode(auth, at, stored.into()));
-        entries.flat_map(|tip| tip.entry.changes)
+        Ok(Contents { position, tip, edits, lost, damaged, versions })
     }
 }
 

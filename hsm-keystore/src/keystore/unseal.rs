@@ -1,12 +1,10 @@
 //! Opening a backup with the recovery key, when the HSM is gone.
 
-use std::collections::BTreeMap;
-
 use super::error::{KeyError, Result};
-use super::format::{Authenticator, Edit, Header, Record, StoredVersion, Subject, path};
+use super::format::{Authenticator, Header, Record, StoredVersion, Subject, path};
 use super::keyring::{Protector, overlapped};
 use super::survey::Contents;
-use super::{Backup, Finding, Progress, Version};
+use super::{Backup, Progress, Version};
 use crate::hsm::Hsm;
 use crate::recovery::{RecoveryKey, Sealer};
 
@@ -32,10 +30,6 @@ impl Backup {
         let auth = Authenticator::new(store, &store_key)?;
         let header = auth.decode(path::HEADER, self.stored_header()?)?;
         let contents = self.contents(&auth)?;
-        if contents.tip.is_none() {
-            let fault = "the store's header is not the one that its journal ends on";
-            return Err(KeyError::Damaged(fault.into()));
-        }
         Ok(Unsealed { backup: self, key, auth, header, contents })
     }
 }
@@ -51,22 +45,20 @@ impl Unsealed<'_> {
         self.record(name)?.versions.iter().map(|stored| self.open(name, stored)).collect()
     }
 
-    /// The documents that are missing a part or were altered.
-    pub fn document_faults(&self) -> impl Iterator<Item = &KeyError> {
-        let damaged = self.contents.damaged.iter();
-        damaged.filter(|(subject, _)| matches!(subject, Subject::Document(_))).map(|(_, why)| why)
-    }
-
-    /// The records that the copy's own journal shows to have been removed or put back.
-    pub fn losses(&self) -> Vec<Finding> {
-        let history = self.backup.history(&self.auth);
-        let latest: BTreeMap<_, _> = history.map(|change| (change.subject, change.edit)).collect();
-        let loss = |(subject, seen): (Subject, Edit)| {
-            let stored = self.contents.edits.get(&subject).copied();
-            let is_lost = stored != Some(seen) && !self.contents.damaged.contains_key(&subject);
-            is_lost.then_some(Finding::Behind { subject, seen, stored })
-        };
-        latest.into_iter().filter_map(loss).collect()
+    /// What is wrong with the copy, apart from the names for which [`Unsealed::versions`] fails.
+    pub fn faults(&self) -> Vec<String> {
+        let Self { contents, .. } = self;
+        let journal = contents.tip.is_none().then(|| {
+            "the journal's end is damaged or is not this header's, so the latest changes may be \
+             missing"
+                .to_owned()
+        });
+        let losses = (contents.losses())
+            .map(|(subject, seen)| contents.behind(subject.clone(), *seen).to_string());
+        let documents = (contents.damaged.iter())
+            .filter(|(subject, _)| matches!(subject, Subject::Document(_)))
+            .map(|(_, fault)| fault.to_string());
+        journal.into_iter().chain(losses).chain(documents).collect()
     }
 
     /// The same store under the wrapping key in `hsm`, which is created or adopted. It goes on from
@@ -96,8 +88,10 @@ impl Unsealed<'_> {
         }
 
         let header = self.auth.encode(path::HEADER, &header);
-        let last = self.contents.tip.as_ref().expect("unsealing has checked the journal's end");
-        let tip = last.next(&self.auth, &header, 0, Vec::new());
+        let tip = match &self.contents.tip {
+            Some(last) => last.next(&self.auth, &header, 0, Vec::new(), Vec::new()),
+            None => self.backup.restart_journal(&self.auth, &self.contents, &header),
+        };
         entries.insert(tip.path(), tip.stored);
         entries.insert(path::HEADER.into(), header);
         Ok(Backup { entries, taken_at: self.backup.taken_at })

@@ -142,3 +142,22 @@ fn on_etcd_it_misses_nothing_that_another_node_creates_meanwhile() {
     adopt_next(&mut node, "wrap-2");
     all_open(node.start(), old.iter().chain(new.lock().unwrap().iter()));
 }
+
+#[test]
+fn a_missing_record_holds_it_up_and_one_under_the_retired_key_can_be_mended() {
+    let mut node = Node::running();
+    let sample = Sample::of_new_key(&node.root_client(), "key");
+    let rows = Rows::of(node.stop());
+    let under_old_key = rows.get("key/live/key");
+    rows.set("key/live/key", None);
+    prepare_rewrap(&mut node, "wrap-2");
+    assert!(node.local(REWRAP).fails().contains("1 of 1 keys could not be moved"));
+
+    rows.set("key/live/key", under_old_key.clone());
+    node.local(REWRAP).succeeds();
+    adopt_next(&mut node, "wrap-2");
+    node.local(&["backup", "new.backup"]).succeeds();
+    rows.set("key/live/key", under_old_key);
+    node.local(&["store", "mend", "new.backup"]).succeeds();
+    all_open(node.start(), [&sample]);
+}

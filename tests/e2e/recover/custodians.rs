@@ -50,3 +50,16 @@ fn a_store_without_a_recovery_key_can_be_given_one() {
     people.appoint(&mut node.local(&["recover", "custodians"])).succeeds();
     assert!(people.rehearse(&back_up(&node, "backup"), &[1, 2]).succeeds().contains("1 versions"));
 }
+
+#[test]
+fn a_snapshot_that_undoes_a_change_of_custodians_says_so() {
+    let node = Node::configured();
+    let (old, new) = (Custodians::of(&node), Custodians::create());
+    std::fs::copy(node.path("keys.db"), node.path("old.db")).unwrap();
+    new.appoint(old.present(&mut node.local(&["recover", "custodians"]), &[1, 2])).succeeds();
+    node.local(&["store", "check"]).succeeds();
+
+    std::fs::rename(node.path("old.db"), node.path("keys.db")).unwrap();
+    let shown = node.local(&["store", "accept"]).run();
+    assert!(shown.stdout.contains("the change of recovery custodians is missing"), "{shown:?}");
+}

@@ -111,5 +111,30 @@ fn damaged_and_missing_records_are_listed_and_the_rest_can_be_had() {
     assert!(recover(&["--accept-damage"]).success().contains("10 keys"));
     let client = new.start().root_client();
     client.generate("legacy-aes", b"");
-    assert_eq!(client.post("/v1/key/generate/created", json!({})).status, 502);
+    for name in ["created", "declared"] {
+        assert_eq!(client.post(&format!("/v1/key/generate/{name}"), json!({})).status, 502);
+    }
+}
+
+#[test]
+fn a_damaged_journal_is_reported_and_costs_no_key() {
+    let mut old = Node::configured();
+    let people = Custodians::of(&old);
+    let client = old.start().root_client();
+    client.create_key("key");
+    client.post("/v1/key/rotate/key", json!({})).ok();
+    let key = client.generate("key", b"");
+    let mut new = lose_the_token(&mut old);
+    let damage = "UPDATE entries SET value = x'00' WHERE path = 'journal/0000000000000002'";
+    assert_eq!(database(&old).execute(damage, []), Ok(1));
+    let recover = |flags: &[&str]| {
+        let mut command = new.local(&["recover"]);
+        people.present(command.args(flags).arg("--store").arg(old.config_file()), &[1, 2]).run()
+    };
+
+    assert!(recover(&[]).failure().contains("--accept-damage"));
+    assert!(recover(&["--accept-damage"]).success().contains("the journal's end is damaged"));
+    let opened = new.start().root_client().decrypt("key", &key.ciphertext, b"");
+    assert_eq!(opened.bytes("plaintext"), key.plaintext);
+    people.rehearse(&super::back_up(&new, "backup"), &[1, 2]).succeeds();
 }

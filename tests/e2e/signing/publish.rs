@@ -53,6 +53,18 @@ fn publishing_repairs_a_damaged_bundle_and_says_so() {
 }
 
 #[test]
+fn a_link_in_the_store_does_not_lead_a_publisher_to_overwrite_its_own_files() {
+    let fleet = Fleet::create();
+    let bundle = released(&fleet, 1);
+    let (stored, trust) = (fleet.stored(&bundle), fs::read(fleet.trust_file()).unwrap());
+    fs::remove_file(&stored).unwrap();
+    std::os::unix::fs::symlink(fleet.trust_file(), &stored).unwrap();
+    fleet.publish(&bundle).succeeds();
+    assert_eq!(fs::read(fleet.trust_file()).unwrap(), trust);
+    verify(&fleet, &stored).succeeds();
+}
+
+#[test]
 fn bundles_are_published_to_minio() {
     let (mut fleet, minio) = (Fleet::create(), Minio::running());
     fleet.use_minio(&minio);

@@ -18,6 +18,9 @@ pub struct Header {
     /// The one before it, until a rewrap has ended.
     pub previous: Option<Wrapping>,
     pub recovery: Option<Recovery>,
+    /// The latest replacement of the recovery key, so that undoing it counts as a loss.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub custodians: Option<Edit>,
     pub documents: BTreeMap<String, StoredDocument>,
 }
 

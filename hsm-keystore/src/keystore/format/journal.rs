@@ -20,6 +20,9 @@ pub struct JournalEntry {
     /// How many key versions the store has ever been given.
     pub versions_made: u64,
     pub changes: Vec<Change>,
+    /// Earlier edits whose loss an operator has accepted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub given_up: Vec<Id>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -28,11 +31,13 @@ pub struct Change {
     pub edit: Edit,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Subject {
     Key(String),
     Document(String),
+    /// The recovery key, once it has been replaced.
+    Custodians,
 }
 
 /// Names a journal entry, and with it the whole history up to there.
@@ -62,7 +67,8 @@ impl Tip {
     /// An entry that follows no other.
     pub fn first(auth: &Authenticator, number: u64, header: &[u8], versions_made: u64) -> Self {
         let (id, header) = (Id::random(), Digest::of(header));
-        let entry = JournalEntry { id, previous: None, header, versions_made, changes: Vec::new() };
+        let (changes, given_up) = Default::default();
+        let entry = JournalEntry { id, previous: None, header, versions_made, changes, given_up };
         Self::encode(auth, number, entry)
     }
 
@@ -72,6 +78,7 @@ impl Tip {
         header: &[u8],
         new_versions: u64,
         changes: Vec<Change>,
+        given_up: Vec<Id>,
     ) -> Self {
         let entry = JournalEntry {
             id: Id::random(),
@@ -79,6 +86,7 @@ impl Tip {
             header: Digest::of(header),
             versions_made: self.entry.versions_made + new_versions,
             changes,
+            given_up,
         };
         Self::encode(auth, self.position.number + 1, entry)
     }
@@ -124,6 +132,7 @@ impl fmt::Display for Subject {
         match self {
             Self::Key(name) => write!(f, "key {name:?}"),
             Self::Document(name) => write!(f, "document {name:?}"),
+            Self::Custodians => f.write_str("the change of recovery custodians"),
         }
     }
 }

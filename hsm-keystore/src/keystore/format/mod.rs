@@ -35,6 +35,12 @@ pub mod path {
         format!("{JOURNAL}{number:016}")
     }
 
+    /// `None` for a path that no journal entry would have.
+    pub fn number_in(path: &str) -> Option<u64> {
+        let number = path.strip_prefix(JOURNAL)?.parse().ok()?;
+        (path == journal(number) && number < u64::MAX / 2).then_some(number)
+    }
+
     /// The two places where a name's record may be: live, and deleted.
     pub fn shelves(name: &str) -> [String; 2] {
         [LIVE, DELETED].map(|shelf| format!("{shelf}{name}"))
