@@ -28,10 +28,15 @@ pub enum Action {
     Block,
     Unblock,
     Bundle,
+    // An appliance's.
+    Settings,
+    Update,
+    Order,
+    Download,
 }
 
 /// A change that is about to be made. It must hold no secret.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[must_use]
 pub struct Change {
     pub(super) subject: Subject,

@@ -15,7 +15,12 @@ use super::{Action, Change, Entry};
 impl Change {
     /// The change of making `bundle` the active one.
     pub fn bundle(bundle: &VerifiedBundle) -> Self {
-        let mut change = Self::new(Action::Bundle)
+        Self::of_bundle(Action::Bundle, bundle)
+    }
+
+    /// The change that a bundle of any kind asks for.
+    pub fn of_bundle(action: Action, bundle: &VerifiedBundle) -> Self {
+        let mut change = Self::new(action)
             .with("manifest", bundle.manifest())
             .with("signatures", bundle.attestations())
             .with("archive", BASE64_STANDARD.encode(bundle.bundle().to_archive()));

@@ -1,6 +1,6 @@
 //! `kesbox backup`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use kesbox_keystore::{Backup, KeyError};
@@ -20,8 +20,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        // It may be the last good backup, or the store itself.
-        ensure!(!self.file.exists(), "{} exists already; give a new name", self.file.display());
+        require_new(&self.file)?;
         let session = Session::open(&self.config.path)?;
         let survey = match session.block_on(session.keystore.survey()) {
             // A failing HSM is when a copy is wanted most.
@@ -45,4 +44,10 @@ impl Args {
         backup.write(&mut bytes)?;
         files::write(&self.file, &bytes, Access::Owner)
     }
+}
+
+/// A file that exists may be the last good backup, or the store itself.
+pub fn require_new(file: &Path) -> Result<()> {
+    ensure!(!file.exists(), "{} exists already; give a new name", file.display());
+    Ok(())
 }

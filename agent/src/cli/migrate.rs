@@ -16,10 +16,6 @@ use crate::migrate::{Equivalent, KesFacts, Report, Selection, Target, move_keys}
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("job").required(true).multiple(true))]
 pub struct Args {
-    /// Move only the keys whose names match
-    #[arg(value_name = "GLOB")]
-    only: Option<Glob>,
-
     /// KES's configuration file; run in KES's working directory and with its variables
     #[arg(long, value_name = "KES_CONFIG")]
     from: PathBuf,
@@ -32,13 +28,8 @@ pub struct Args {
     #[arg(long, group = "job")]
     dry_run: bool,
 
-    /// Leave out this entry, such as a stray file; repeat for more
-    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
-    skip: Vec<String>,
-
-    /// Move a key under another name; repeat for more
-    #[arg(long, value_name = "OLD=NEW", allow_hyphen_values = true, value_parser = old_and_new)]
-    rename: Vec<(String, String)>,
+    #[command(flatten)]
+    selection: SelectionArgs,
 
     /// Print the result as JSON
     #[arg(long)]
@@ -59,6 +50,31 @@ pub struct Args {
     /// KES's flag for replacing keys, which is refused
     #[arg(short, long, hide = true)]
     force: bool,
+}
+
+#[derive(clap::Args)]
+pub struct SelectionArgs {
+    /// Move only the keys whose names match
+    #[arg(value_name = "GLOB")]
+    only: Option<Glob>,
+
+    /// Leave out this entry, such as a stray file; repeat for more
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
+    skip: Vec<String>,
+
+    /// Move a key under another name; repeat for more
+    #[arg(long, value_name = "OLD=NEW", allow_hyphen_values = true, value_parser = old_and_new)]
+    rename: Vec<(String, String)>,
+}
+
+impl SelectionArgs {
+    pub fn selection(&self) -> Selection {
+        Selection {
+            only: self.only.as_ref().map(Glob::compile_matcher),
+            skip: self.skip.iter().cloned().collect(),
+            rename: self.rename.iter().cloned().collect(),
+        }
+    }
 }
 
 impl Args {
@@ -92,11 +108,7 @@ impl Args {
     }
 
     fn move_keys(&self, source: &mut dyn Source, target: Option<&mut Target>) -> Result<Report> {
-        let selection = Selection {
-            only: self.only.as_ref().map(Glob::compile_matcher),
-            skip: self.skip.iter().cloned().collect(),
-            rename: self.rename.iter().cloned().collect(),
-        };
+        let selection = self.selection.selection();
         let progress = super::progress::Progress::new("keys");
         move_keys(source, &selection, target, |done, total| progress.show(done, total))
     }

@@ -22,6 +22,7 @@ pub struct Cursor {
     position: Position,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Exported {
     pub cursor: Cursor,
     pub records: u64,

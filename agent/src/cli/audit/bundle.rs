@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kesbox_policy::{Attestation, Digest, Signature};
+use kesbox_policy::{Attestation, Digest, Manifest, Signature};
 
 use super::LogArgs;
 use crate::audit::{Filter, Provenance, Provenances, Reader, Signing, archive_in};
@@ -58,6 +58,7 @@ pub fn print(provenance: &Provenance, format: &Format) -> Result<()> {
         ("Author", format!("{}, {}", manifest.author, manifest.created_at)),
         ("Ticket", manifest.ticket.clone()),
     ];
+    rows.extend((manifest.kind != Manifest::POLICY).then(|| ("Kind", manifest.kind.clone())));
     rows.extend(manifest.source_commit.clone().map(|commit| ("Commit", commit)));
     for Signing { first_seen, attestation } in signings {
         let Attestation { role, holder, signature, public_key } = attestation;

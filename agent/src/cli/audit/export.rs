@@ -16,6 +16,12 @@ pub struct Export {
     #[command(flatten)]
     log: LogArgs,
 
+    #[command(flatten)]
+    destination: Destination,
+}
+
+#[derive(clap::Args)]
+pub struct Destination {
     /// Go on from where this file says the last export ended, and update it; created if absent
     #[arg(long, value_name = "FILE")]
     cursor: Option<PathBuf>,
@@ -29,12 +35,28 @@ impl Export {
     pub fn run(self) -> Result<()> {
         let paths = self.log.paths()?;
         let [state] = &paths[..] else { anyhow::bail!("an export is made from one state folder") };
+        self.destination.save(|cursor, mut out| audit::export(state, cursor, &mut out))
+    }
+}
+
+impl Destination {
+    /// Keeps what `export` writes, and then moves the cursor.
+    pub fn save(
+        &self,
+        export: impl FnOnce(Option<&Cursor>, &mut dyn Write) -> Result<Exported>,
+    ) -> Result<()> {
         let cursor = self.cursor.as_deref().map(read_cursor).transpose()?.flatten();
+        let export = |out: &mut dyn Write| -> Result<Exported> {
+            let mut out = BufWriter::new(out);
+            let exported = export(cursor.as_ref(), &mut out)?;
+            out.flush()?;
+            Ok(exported)
+        };
         let exported = match &self.output {
-            Some(path) => export_to_file(state, cursor.as_ref(), path)?,
+            Some(path) => export_to_file(path, export)?,
             None => {
                 ensure!(!output::is_terminal(), "an export is compressed; give --output FILE");
-                export_to(state, cursor.as_ref(), Stdout)?
+                export(&mut Stdout)?
             }
         };
         // Only now: a crash before this repeats records, which readers pass over, and loses none.
@@ -62,21 +84,17 @@ fn read_cursor(path: &Path) -> Result<Option<Cursor>> {
     })
 }
 
-fn export_to_file(state: &Path, cursor: Option<&Cursor>, path: &Path) -> Result<Exported> {
+fn export_to_file(
+    path: &Path,
+    export: impl FnOnce(&mut dyn Write) -> Result<Exported>,
+) -> Result<Exported> {
     ensure!(!path.exists(), "{} exists, and may be the only copy of its records", path.display());
     let failure = || format!("cannot write {}", path.display());
     let folder = files::folder_of(path);
     let file = tempfile::NamedTempFile::new_in(folder).with_context(failure)?;
-    let exported = export_to(state, cursor, &file)?;
+    let exported = export(&mut file.as_file())?;
     file.as_file().sync_all().with_context(failure)?;
     file.persist_noclobber(path).with_context(failure)?;
     File::open(folder)?.sync_all().with_context(failure)?;
-    Ok(exported)
-}
-
-fn export_to(state: &Path, cursor: Option<&Cursor>, out: impl Write) -> Result<Exported> {
-    let mut out = BufWriter::new(out);
-    let exported = audit::export(state, cursor, &mut out)?;
-    out.flush()?;
     Ok(exported)
 }

@@ -9,6 +9,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+pub use self::export::Destination;
+pub use self::show::parse_time;
 use crate::config::Config;
 
 #[derive(clap::Subcommand)]

@@ -170,7 +170,7 @@ impl Footnotes {
     }
 }
 
-fn parse_time(text: &str) -> Result<Timestamp> {
+pub fn parse_time(text: &str) -> Result<Timestamp> {
     if let Ok(Period(ago)) = text.parse() {
         return Ok(Timestamp::now().checked_sub(ago)?);
     }

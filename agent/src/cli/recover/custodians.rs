@@ -14,7 +14,7 @@ use crate::cli::store::{ConfigArg, Session};
 use crate::files::{self, Access};
 
 /// Far above any key or share: a post-quantum public key takes 2 KiB.
-pub(super) const FILE_LIMIT: u64 = 64 << 10;
+pub const FILE_LIMIT: u64 = 64 << 10;
 
 #[derive(clap::Args)]
 pub struct CustodianArgs {

@@ -9,10 +9,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use self::copy::CopyArgs;
-pub use self::custodians::CustodianArgs;
 use self::custodians::ReplaceArgs;
-pub use self::shares::ShareArgs;
-use self::shares::{NewKeyArgs, ReleaseArgs};
+pub use self::custodians::{CustodianArgs, FILE_LIMIT};
+use self::shares::NewKeyArgs;
+pub use self::shares::{ReleaseArgs, ShareArgs};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]

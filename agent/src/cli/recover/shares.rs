@@ -30,15 +30,15 @@ pub struct NewKeyArgs {
 #[derive(clap::Args)]
 pub struct ReleaseArgs {
     /// Your share
-    share: PathBuf,
+    pub share: PathBuf,
 
     /// Your private key: an age identity file or an SSH key
     #[arg(long, value_name = "FILE")]
-    identity: PathBuf,
+    pub identity: PathBuf,
 
     /// The public key that `kesbox recover new-key` printed on the recovering machine
     #[arg(long, value_name = "KEY")]
-    to: String,
+    pub to: String,
 }
 
 impl ShareArgs {
