@@ -74,6 +74,17 @@ impl Channel {
         }
     }
 
+    /// Passes a stream on as it comes, with its end.
+    pub fn forward_stream(&mut self, to: &mut Self) -> Result<()> {
+        loop {
+            let chunk = self.read_frame(DATA)?;
+            to.write_frame(DATA, &chunk)?;
+            if chunk.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
     /// Ends the conversation. Whatever the other side waits for fails with a [`Refusal`].
     pub fn fail(mut self, error: &anyhow::Error) {
         let _ = self.write_frame(FAILURE, format!("{error:#}").as_bytes());

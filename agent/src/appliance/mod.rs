@@ -15,6 +15,7 @@ pub mod disk_recovery;
 mod firewall;
 pub mod gateway;
 pub mod protocol;
+pub mod remote;
 pub mod settings;
 mod stored;
 mod system;
@@ -26,6 +27,8 @@ const GATEWAY_PORT: u16 = 7374;
 /// Where the encrypted partition is mounted. Nothing else outlives a reboot.
 const STATE: &str = "/var/lib/kesbox";
 const AGENT_STATE: &str = "/var/lib/kesbox/agent";
+/// The store's shares, as they were issued. The running agent cannot write here.
+const SHARES: &str = "/var/lib/kesbox/shares";
 /// Root's own part of the state.
 const CONTROL_STATE: &str = "/var/lib/kesbox/appliance";
 

@@ -12,6 +12,8 @@ use jiff::Timestamp;
 use kesbox_policy::{Digest, Identity};
 use serde::{Deserialize, Serialize};
 
+use super::remote::Operation;
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
@@ -30,6 +32,7 @@ pub enum Request {
     /// Answered with the sealed disk key; the client then sends the key itself.
     Unlock,
     Reboot,
+    Remote(Operation),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

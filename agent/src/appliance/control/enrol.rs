@@ -18,13 +18,11 @@ use crate::appliance::channel::Channel;
 use crate::appliance::disk_recovery::SealedDiskKey;
 use crate::appliance::protocol::{Enrolment, Shares, StoreSetup};
 use crate::appliance::settings::{File, Settings};
-use crate::appliance::{AGENT_CONFIG, stored, system};
+use crate::appliance::{AGENT_CONFIG, SHARES, stored, system};
 use crate::files;
 
 const PIN: &str = "hsm/secrets/pin";
 const TOKENS: &str = "/var/lib/kesbox/hsm";
-/// Where `init` leaves the store's shares. The running agent cannot write here.
-const SHARES: &str = "/var/lib/kesbox/shares";
 
 impl Control {
     pub(super) fn enrol(

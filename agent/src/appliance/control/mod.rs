@@ -4,6 +4,7 @@
 mod console;
 mod enrol;
 mod install;
+mod remote;
 mod state;
 mod status;
 mod trial;
@@ -25,6 +26,7 @@ use tokio::sync::Semaphore;
 use zeroize::Zeroizing;
 
 use self::install::Installer;
+use self::remote::Remote;
 use self::state::State;
 use self::trial::Trial;
 use super::channel::Channel;
@@ -47,6 +49,7 @@ struct Control {
     /// Held for the whole of any change, so that they come one at a time.
     changing: Mutex<Installer>,
     is_rebooting: AtomicBool,
+    remote: Remote,
 }
 
 #[derive(Clone, Default)]
@@ -88,6 +91,7 @@ fn serve() -> Result<()> {
         view: Mutex::new(View { confirmed, ..View::default() }),
         changing: Mutex::default(),
         is_rebooting: AtomicBool::new(false),
+        remote: Remote::default(),
     };
     let listener = listen()?;
     control.restore(&mut control.changing.lock())?;
@@ -162,8 +166,8 @@ impl Control {
         match request {
             Request::Status => channel.send(&self.status()?),
             Request::Enrol(enrolment) => self.enrol(caller, enrolment, channel),
-            Request::Apply => self.apply(channel),
-            Request::Update => self.update(channel),
+            Request::Apply => self.apply(caller, channel),
+            Request::Update => self.update(caller, channel),
             Request::Confirm(Change::Settings(digest)) => {
                 channel.send(&self.confirm_settings(caller, digest)?)
             }
@@ -172,6 +176,7 @@ impl Control {
             }
             Request::Shares => channel.send(&self.shares()?),
             Request::Unlock => self.unlock(channel),
+            Request::Remote(operation) => self.operate(caller, operation, channel),
             Request::Reboot => self.reboot_after(channel, &self.changing.lock()),
         }
     }

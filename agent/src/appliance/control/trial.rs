@@ -30,7 +30,7 @@ pub(super) enum Purpose {
 }
 
 impl Control {
-    pub(super) fn apply(&self, channel: &mut Channel) -> Result<()> {
+    pub(super) fn apply(&self, caller: &Caller, channel: &mut Channel) -> Result<()> {
         let bundle = receive_bundle(channel)?;
         let mut turn = self.begin_change()?;
         let current = self.enrolled()?;
@@ -49,7 +49,9 @@ impl Control {
             "the new trust.json does not accept the bundle that carries it; sign with keys that both trust",
         )?;
         let purpose = Purpose::Change { agent_was: system::settled_health()? };
+        self.record_settings(caller, &verified)?;
         self.begin_trial(&mut turn, settings, purpose, channel)
+            .inspect_err(|error| self.record_settings_outcome(Err(format!("{error:#}"))))
     }
 
     pub(super) fn begin_trial(
@@ -109,6 +111,7 @@ impl Control {
         if let Err(error) = committed {
             return Ok(Verdict::Undone(self.undo(&mut turn, format!("{error:#}"))));
         }
+        self.record_settings_outcome(Ok(()));
         tracing::info!(
             "{} confirms settings {} ({digest})",
             caller.identity,
@@ -154,6 +157,7 @@ impl Control {
     fn undo(&self, turn: &mut Installer, reason: String) -> String {
         let reason = format!("the settings were undone: {reason}");
         tracing::error!("{}", Inert(&reason));
+        self.record_settings_outcome(Err(reason.clone()));
         if let Err(error) = self.restore(turn) {
             // systemd starts us again, with the confirmed settings.
             eprintln!("Error: cannot restore the settings: {error:#}");

@@ -11,11 +11,13 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::{Control, receive_bundle, state, trial};
+use super::remote::Record;
+use super::{Caller, Control, receive_bundle, state, trial};
 use crate::appliance::channel::Channel;
 use crate::appliance::protocol::{Health, Verdict};
 use crate::appliance::update::{FILE_LIMIT, KIND, Update};
 use crate::appliance::{stored, system};
+use crate::audit::Action;
 
 /// Runs in a boot that is on trial, and ends it. It is systemd's, so it works when we do not.
 const ROLLBACK: &str = "kesbox-rollback.timer";
@@ -32,7 +34,7 @@ struct Attempt {
 }
 
 impl Control {
-    pub(super) fn update(&self, channel: &mut Channel) -> Result<()> {
+    pub(super) fn update(&self, caller: &Caller, channel: &mut Channel) -> Result<()> {
         let bundle = receive_bundle(channel)?;
         let turn = self.begin_change()?;
         let verified = self.verify(&bundle, KIND)?;
@@ -50,6 +52,7 @@ impl Control {
         }
         update.require_files_in(staging.path())?;
 
+        let record = Record::of_bundle(Action::Update, caller, &verified)?;
         stored::write(
             &state::path(ATTEMPT),
             &Attempt { version, agent_was: system::settled_health()? },
@@ -60,8 +63,10 @@ impl Control {
             command
         };
         // Emptying the idle slot first lets an image that was rolled back be tried again.
-        system::run(sysupdate().args(["vacuum", "--instances-max=1"]))?;
-        system::run(sysupdate().args(["update", &version.to_string()]))?;
+        let installed = system::run(sysupdate().args(["vacuum", "--instances-max=1"]))
+            .and_then(|_| system::run(sysupdate().args(["update", &version.to_string()])));
+        record.finish(installed.as_ref().map(drop).map_err(|error| format!("{error:#}")));
+        installed?;
         self.reboot_after(channel, &turn)
     }
 

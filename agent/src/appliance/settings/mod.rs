@@ -13,7 +13,7 @@ use kesbox_policy::{Candidate, Digest, Trust};
 use serde::{Deserialize, Serialize};
 
 pub use self::folder::Folder;
-pub use self::secrets::{SealingKey, SealingRecipient};
+pub use self::secrets::{SealingKey, SealingRecipient, seal};
 pub use self::sheet::{Recovery, Sheet};
 use super::{AGENT_PORT, AGENT_STATE};
 use crate::config::Config;

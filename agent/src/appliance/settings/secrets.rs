@@ -24,11 +24,7 @@ pub(super) fn is_secret(path: &str) -> bool {
 }
 
 /// Returns the path and content for a bundle. A file that its owner has encrypted stays as it is.
-pub(super) fn seal(
-    path: &str,
-    secret: &[u8],
-    to: &[SealingRecipient],
-) -> Result<(String, Vec<u8>)> {
+pub fn seal(path: &str, secret: &[u8], to: &[SealingRecipient]) -> Result<(String, Vec<u8>)> {
     if path.ends_with(SUFFIX) {
         return Ok((path.to_owned(), secret.to_vec()));
     }
@@ -58,7 +54,7 @@ impl SealingKey {
     }
 
     /// Undoes [`seal`].
-    pub(super) fn open<'a>(&self, path: &'a str, sealed: &[u8]) -> Result<(&'a str, Vec<u8>)> {
+    pub fn open<'a>(&self, path: &'a str, sealed: &[u8]) -> Result<(&'a str, Vec<u8>)> {
         let opened = path.strip_suffix(SUFFIX).zip(age::decrypt(&self.0, sealed).ok());
         opened.with_context(|| {
             format!("{path} is not sealed to this appliance, whose key is {}", self.recipient())

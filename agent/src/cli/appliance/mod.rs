@@ -3,6 +3,7 @@
 mod change;
 mod enrol;
 mod pack;
+mod remote;
 mod status;
 mod unlock;
 
@@ -36,6 +37,8 @@ pub enum ApplianceCommand {
     Unlock(unlock::Unlock),
     /// Reboot an appliance, which undoes whatever is on trial
     Reboot(ApplianceArgs),
+    #[command(flatten)]
+    Remote(remote::RemoteCommand),
 
     // What the image's own units run.
     #[command(hide = true)]
@@ -61,6 +64,7 @@ impl ApplianceCommand {
                 appliance.connect()?.request(&Request::Reboot)?.receive::<()>()?;
                 print_line("The appliance is rebooting.")
             }
+            Self::Remote(command) => command.run(),
             Self::Control => control::run(),
             Self::Gateway { key } => gateway::run(&key),
             Self::CheckConfig { config } => settings::check_config(&config),
