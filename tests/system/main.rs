@@ -4,4 +4,5 @@ mod appliance;
 mod boot;
 mod contents;
 mod package;
+mod remote;
 mod rig;

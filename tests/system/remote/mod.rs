@@ -1,0 +1,72 @@
+//! What an operator does without a shell, on the appliance's own root in a container.
+
+mod migration;
+mod records;
+mod recovery;
+mod store;
+
+use std::fs;
+use std::process::Command;
+
+use kesbox_harness::{Bundle, DataKey, Run, kesbox};
+use serde_json::Value;
+
+use crate::rig::Site;
+
+impl Site {
+    /// An unsigned order, from an action and its flags.
+    fn draft(&self, arguments: &[&str]) -> Bundle {
+        let file = tempfile::tempdir_in(self.fleet.path("")).unwrap().keep().join("order.tar.gz");
+        let mut new = self.command(&["order", "new", "--author", "ann", "--ticket", "OPS-2"]);
+        Bundle { digest: new.args(arguments).arg("-o").arg(&file).succeeds().trim().into(), file }
+    }
+
+    fn order(&self, arguments: &[&str]) -> Bundle {
+        self.signed(self.draft(arguments))
+    }
+
+    fn run(&self, order: &Bundle, flags: &[&str]) -> Command {
+        let mut command = self.command(&["order", "run"]);
+        command.arg(&order.file).args(flags);
+        command
+    }
+
+    fn check(&self, order: &Bundle, flags: &[&str]) -> Command {
+        let mut command = self.command(&["order", "check"]);
+        command.arg(&order.file).args(flags);
+        command
+    }
+
+    /// Drafts and signs an order that takes no shares, and returns the command that runs it.
+    fn carry_out(&self, action: &str, flags: &[&str]) -> Command {
+        self.run(&self.order(&[&[action], flags].concat()), flags)
+    }
+
+    /// `kesbox ARGUMENTS` at the operator's desk.
+    fn at_desk(&self, arguments: &[&str]) -> Command {
+        let mut command = kesbox();
+        command.args(arguments).current_dir(self.fleet.path(""));
+        command
+    }
+
+    /// The audit log's changes that name a bundle: the intent, then the outcome.
+    fn records_of(&self, bundle: &Bundle) -> Vec<Value> {
+        self.command(&["audit-export", "-o", "whole.zst"]).succeeds();
+        let show =
+            ["audit", "show", "--json", "--changes", "--bundle", &bundle.digest, "whole.zst"];
+        let shown = self.at_desk(&show).succeeds();
+        fs::remove_file(self.fleet.path("whole.zst")).unwrap();
+        shown.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn new_key(&self, name: &str) -> DataKey {
+        self.client().create_key(name);
+        self.client().generate(name, b"")
+    }
+
+    #[track_caller]
+    fn assert_decrypts(&self, name: &str, data_key: &DataKey) {
+        let reply = self.client().decrypt(name, &data_key.ciphertext, b"");
+        assert_eq!(reply.ok().bytes("plaintext"), data_key.plaintext);
+    }
+}

@@ -1,0 +1,118 @@
+//! The orders that take the custodians' shares.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use kesbox_harness::{Bundle, Run};
+use kesbox_keystore::recovery::Custodian;
+use serde_json::json;
+
+use crate::appliance::enrolled;
+use crate::rig::build::write;
+use crate::rig::{Container, Site, assert_contains};
+
+const FIRST_SHARES: &str = "recovery-shares";
+const BACKUP: &[&str] = &["--backup", "keys.backup"];
+
+fn share(site: &Site, folder: &str, number: u8) -> PathBuf {
+    let mut files = site.fleet.path(folder).read_dir().unwrap().map(|entry| entry.unwrap().path());
+    files.find(|path| path.to_str().unwrap().ends_with(&format!("-{number}.age"))).unwrap()
+}
+
+fn release(site: &Site, order: &Bundle, folder: &str, number: u8) -> Command {
+    let mut command = site.command(&["order", "release", "--trust"]);
+    command.arg(site.fleet.trust_file()).arg("--identity").arg(site.custodian(number));
+    command.arg(&order.file).arg(share(site, folder, number));
+    command
+}
+
+/// Has custodians release their shares for an order, as `1.age` and so on.
+fn gather(site: &Site, order: &Bundle, folder: &str, numbers: [u8; 2]) {
+    for number in numbers {
+        let released = release(site, order, folder, number).succeeds();
+        write(&site.fleet.path(format!("{number}.age")), released);
+    }
+}
+
+fn with_backup(site: &Site, order: &Bundle, shares: &[&str]) -> Command {
+    site.run(order, &[BACKUP, &["--share"], shares].concat())
+}
+
+#[test]
+fn another_appliance_recovers_from_a_backup_and_shares_that_the_operator_cannot_open() {
+    let (lost, mut site) = enrolled();
+    site.command(&["backup", "older.backup"]).succeeds();
+    let data_key = site.new_key("app");
+    assert_contains(&site.command(&["backup", "older.backup"]).fails(), "exists already");
+
+    // The HSM goes first, and the store can still be copied.
+    lost.command(&["systemctl", "stop", "kesbox-hsm.socket"]).succeeds();
+    assert_contains(&site.command(&["backup", "keys.backup"]).fails(), "is not checked");
+    drop(lost);
+
+    let mut appliance = Container::appliance();
+    site.notice = appliance.notice();
+    site.enrol(&["--trial-token", "--empty"]).succeeds();
+    site.apply_settings().succeeds();
+
+    let rehearsal = site.draft(&[&["rehearse"], BACKUP].concat());
+    site.fleet.sign(&site.fleet.primary, &rehearsal).succeeds();
+    assert_contains(&release(&site, &rehearsal, FIRST_SHARES, 1).fails(), "secondary");
+    site.fleet.sign(&site.fleet.secondary, &rehearsal).succeeds();
+    gather(&site, &rehearsal, FIRST_SHARES, [1, 3]);
+    let unreleased = share(&site, FIRST_SHARES, 2);
+    let refusal = with_backup(&site, &rehearsal, &["1.age", unreleased.to_str().unwrap()]).fails();
+    assert_contains(&refusal, "file 2 of --share was not released");
+    let other_input = ["--backup", "older.backup", "--share", "1.age", "3.age"];
+    assert_contains(&site.run(&rehearsal, &other_input).fails(), "not the input");
+    let said = with_backup(&site, &rehearsal, &["1.age", "3.age"]).succeeds();
+    assert_contains(&said, "would recover all of it");
+    assert!(!appliance.path("state/agent/keys.db").exists());
+
+    // Shares that were released for the rehearsal open nothing more.
+    let order = site.order(&[&["recover"], BACKUP].concat());
+    assert_contains(&with_backup(&site, &order, &["1.age", "3.age"]).fails(), "not released");
+    gather(&site, &order, FIRST_SHARES, [2, 3]);
+    assert_contains(&with_backup(&site, &order, &["2.age"]).fails(), "2 different shares");
+    assert_contains(&with_backup(&site, &order, &["2.age", "3.age"]).fails(), "has been used");
+    assert_eq!(site.records_of(&order)[1]["outcome"], "failed");
+
+    let order = site.order(&[&["recover"], BACKUP].concat());
+    assert_contains(&with_backup(&site, &order, &["2.age", "3.age"]).succeeds(), "Rebuilt");
+    site.wait_until_ready();
+    site.assert_decrypts("app", &data_key);
+    let leftovers = Command::new("grep")
+        .args(["-rlsa", "-D", "skip", "-e", "^AGE-SECRET-KEY-"])
+        .arg(appliance.path("state"))
+        .run();
+    assert_eq!((leftovers.code, &*leftovers.stdout), (Some(1), ""));
+}
+
+#[test]
+fn custodians_are_replaced_by_those_that_signed_settings_name() {
+    let (_appliance, mut site) = enrolled();
+    site.new_key("app");
+    let (private, public) = Custodian::generate();
+    site.sheet["recovery"]["custodians"][2] = json!(public.to_string());
+    site.apply_settings().succeeds();
+
+    let order = site.order(&["custodians"]);
+    let shown = release(&site, &order, FIRST_SHARES, 1).run().stderr;
+    assert_contains(&shown, &public.to_string());
+    gather(&site, &order, FIRST_SHARES, [1, 3]);
+    site.run(&order, &["--share", "1.age", "3.age", "--shares", "new-shares"]).succeeds();
+    assert_eq!(fs::read_dir(site.fleet.path("new-shares")).unwrap().count(), 3);
+
+    site.command(&["backup", "keys.backup"]).succeeds();
+    let rehearse = |folder| {
+        let mut command = site.at_desk(&[&["recover", "rehearse"], BACKUP].concat());
+        command.arg("--share").args([2, 3].map(|number| share(&site, folder, number)));
+        command.arg("--identity").args([2, 3].map(|number| site.custodian(number)));
+        command
+    };
+    assert_contains(&rehearse(FIRST_SHARES).fails(), "belongs to recovery key");
+    assert_contains(&rehearse("new-shares").fails(), "none of the private keys");
+    write(&site.custodian(3), &*private);
+    assert_contains(&rehearse("new-shares").succeeds(), "Opened 1 keys");
+}

@@ -1,0 +1,97 @@
+//! The orders that move or repair the store.
+
+use std::fs::{self, File};
+
+use kesbox::appliance::remote::order::Order;
+use kesbox::bundles::read_bundle;
+use kesbox_harness::{Daemon, Run, eventually};
+use kesbox_policy::UnverifiedBundle;
+use serde_json::json;
+
+use crate::appliance::enrolled;
+use crate::rig::assert_contains;
+
+#[test]
+fn a_rewrap_moves_the_store_to_the_key_that_signed_settings_name() {
+    let (appliance, mut site) = enrolled();
+    let data_key = site.new_key("app");
+    let new = ["order", "new", "rewrap", "--author", "ann", "--ticket", "OPS-2", "-o", "order"];
+    assert_contains(&site.command(&new).fails(), "first apply settings");
+
+    let next = "pkcs11:token=kesbox;object=wrap-2";
+    site.config["hsm"]["next"] = json!({"key": next});
+    site.apply_settings().succeeds();
+    assert_contains(&site.carry_out("prepare-rewrap", &[]).succeeds(), "Created");
+    let order = site.draft(&["rewrap"]);
+    assert_contains(&site.run(&order, &[]).fails(), "not signed");
+    assert_contains(&site.fleet.sign(&site.fleet.primary, &order).succeeds(), "wrap-2");
+    site.fleet.sign(&site.fleet.secondary, &order).succeeds();
+
+    // The audit log's lock holds the order back until its operator has gone.
+    let last_order = || fs::read(appliance.path("state/appliance/order.json")).unwrap();
+    let (before, log) = (last_order(), File::open(appliance.path("state/agent/audit")).unwrap());
+    log.lock().unwrap();
+    let operator = Daemon::start(&mut site.run(&order, &[]));
+    eventually("the order is taken", || last_order() != before);
+    drop(operator);
+    log.unlock().unwrap();
+    eventually("it has an outcome", || site.records_of(&order).len() == 2);
+    assert_eq!(site.records_of(&order)[1]["outcome"], "done");
+
+    site.config["hsm"]["key"] = json!(next);
+    site.config["hsm"].as_object_mut().unwrap().remove("next");
+    site.apply_settings().succeeds();
+    site.assert_decrypts("app", &data_key);
+}
+
+#[test]
+fn a_backup_is_restored_beside_the_old_store_and_its_loss_accepted() {
+    let (appliance, mut site) = enrolled();
+    let backup = &["--backup", "keys.backup"];
+    let data_key = site.new_key("app");
+    site.command(&["backup", "keys.backup"]).succeeds();
+    site.new_key("later");
+    assert_contains(&site.command(&["store-check"]).succeeds(), "sound: 2 keys");
+    assert_contains(&site.carry_out("restore", backup).fails(), "overwrites nothing");
+
+    site.command(&["stop"]).succeeds();
+    site.config["keystore"]["sqlite"]["path"] = json!("/var/lib/kesbox/agent/restored.db");
+    site.apply_settings().succeeds();
+    assert_contains(&site.carry_out("restore", backup).fails(), "has gone back");
+    assert!(appliance.path("state/agent/keys.db").exists());
+    assert_contains(&site.command(&["store-check"]).run().stdout, "later");
+
+    // An order whose author has hidden the loss from its signers.
+    let mut coy = site.draft(&["accept"]);
+    let honest = read_bundle(&coy.file).unwrap();
+    let mut content = Order::of_bundle(honest.candidate()).unwrap();
+    content.loss.as_mut().unwrap().findings.clear();
+    let edited = UnverifiedBundle::from(content.to_bundle(honest.manifest()).unwrap());
+    fs::write(&coy.file, edited.to_archive()).unwrap();
+    coy.digest = edited.digest().to_string();
+    assert_contains(
+        &site.run(&site.signed(coy), &[]).fails(),
+        "does not list what the store has lost",
+    );
+
+    let order = site.draft(&["accept"]);
+    site.check(&order, &[]).succeeds();
+    assert_contains(&site.fleet.sign(&site.fleet.primary, &order).succeeds(), "later");
+    assert_contains(&site.run(&order, &[]).fails(), "secondary");
+    site.fleet.sign(&site.fleet.secondary, &order).succeeds();
+    site.run(&order, &[]).succeeds();
+    site.wait_until_ready();
+    site.assert_decrypts("app", &data_key);
+    eventually("the agent takes writes again", || {
+        site.client().post("/v1/key/create/newer", json!({})).status == 200
+    });
+
+    site.command(&["backup", "newer.backup"]).succeeds();
+    let store = rusqlite::Connection::open(appliance.path("state/agent/restored.db")).unwrap();
+    let damage = "UPDATE entries SET value = x'00' WHERE path = 'key/live/app'";
+    assert_eq!(store.execute(damage, []).unwrap(), 1);
+    drop(store);
+    site.command(&["store-check"]).fails();
+    assert_contains(&site.carry_out("mend", &["--backup", "newer.backup"]).succeeds(), "Put back");
+    site.assert_decrypts("app", &data_key);
+}
