@@ -18,6 +18,7 @@ if [[ ! $version =~ ^[1-9][0-9]{0,14}$ ]]; then
 fi
 
 tools=$("$here/tools.sh")
+"$repository/scripts/apt-install.sh" binutils openssl python3
 cache=$(dirname "$tools")
 exec 9>"$cache/build.lock"
 flock 9
