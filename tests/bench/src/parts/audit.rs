@@ -7,11 +7,13 @@ use kesbox_harness::{Fleet, Run};
 use serde_json::{Value, json};
 
 use super::{Bench, LONGEST_STEP};
-use crate::scenario::{BUSY_HTTP2, Work};
+use crate::scenario::{Transport, Work};
 use crate::site::{POLICY, key_names};
 use crate::usage::{self, Usage};
 
 const KEYS: u32 = 100;
+/// So many in flight that a busy machine's slow wake-ups do not set the pace.
+const FILLING: Transport = Transport::Http2 { streams: 1000 };
 const GENERATED: &str = r#"kesbox_requests_total{route="/v1/key/generate/",code="200"}"#;
 
 pub(super) fn run(bench: &Bench) -> Result<()> {
@@ -33,7 +35,7 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
     let mut served = 0;
     for size in [bench.sizes.records / 10, bench.sizes.records] {
         let load = site.endpoint(node.start()).load(Work::Generate, &keys)?;
-        load.run_until(BUSY_HTTP2, LONGEST_STEP, |replies| served + replies >= size)?;
+        load.run_until(FILLING, LONGEST_STEP, |replies| served + replies >= size)?;
         served += node.metric(GENERATED) as u64;
         node.stop();
 
