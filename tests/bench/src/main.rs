@@ -54,7 +54,8 @@ struct Options {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
 
-    /// Keys on the crowded server, and identities in its bundle and the large one, ten to a policy
+    /// Keys on the crowded server, and identities in a large bundle, ten to a policy; the soak has
+    /// a tenth as many keys
     #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(10..=100_000))]
     crowd: u32,
 

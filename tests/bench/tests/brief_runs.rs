@@ -3,12 +3,22 @@
 use std::fs;
 use std::process::Command;
 
-use kesbox_harness::{Node, Run};
+use kesbox_harness::Node;
 
 fn briefly(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kesbox-bench"));
     command.args(args).args(["--seconds", "0.05", "--rounds", "1", "--crowd", "20"]);
     command
+}
+
+/// The benchmark bounds each of its steps. On a busy machine all of them together outlast the
+/// harness's patience, and a benchmark that is killed leaves its servers running.
+#[track_caller]
+fn printed_by(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let printed = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success(), "{printed}{}", String::from_utf8_lossy(&output.stderr));
+    printed
 }
 
 /// The scenario, server and CPU time of each row.
@@ -19,7 +29,7 @@ fn rows(table: &str) -> Vec<[&str; 3]> {
 
 #[test]
 fn every_server_is_measured_and_warm_keys_need_no_unwrap() {
-    let printed = briefly(&["decrypt-h2"]).succeeds();
+    let printed = printed_by(&mut briefly(&["decrypt-h2"]));
     let rows = rows(&printed);
     assert!(rows.iter().map(|row| row[1]).eq(["floor", "kesbox", "inline", "crowded", "vault"]));
     assert!(rows.iter().all(|row| row[2].parse::<f64>().is_ok()), "{printed}");
@@ -41,12 +51,8 @@ fn any_address_can_be_measured_and_the_results_saved() {
         &node.pid().to_string(),
     ]);
     command.arg("--ca").arg(node.pki.ca_file());
-    let printed = command
-        .arg("--cert")
-        .arg(&node.root.cert_file)
-        .arg("--key")
-        .arg(&node.root.key_file)
-        .succeeds();
+    command.arg("--cert").arg(&node.root.cert_file).arg("--key").arg(&node.root.key_file);
+    let printed = printed_by(&mut command);
 
     assert!(rows(&printed).iter().map(|row| row[0]).eq(scenarios), "{printed}");
     assert_eq!(fs::read_to_string(node.path("out.md")).unwrap(), printed);
@@ -60,13 +66,13 @@ fn any_address_can_be_measured_and_the_results_saved() {
 /// A part checks its own results, so it is enough that it ends well and prints its rows.
 #[track_caller]
 fn assert_part_prints(args: &[&str], first_cells: &[&str]) {
-    let printed = briefly(args).succeeds();
+    let printed = printed_by(&mut briefly(args));
     assert!(rows(&printed).iter().map(|row| row[0]).eq(first_cells.iter().copied()), "{printed}");
 }
 
 #[test]
 fn a_fleet_unwraps_a_warm_key_once_on_each_node() {
-    let printed = briefly(&["fleet", "--requests", "10", "--cold-keys", "4"]).succeeds();
+    let printed = printed_by(&mut briefly(&["fleet", "--requests", "10", "--cold-keys", "4"]));
     let lines = printed.lines().filter(|line| line.starts_with('|')).skip(2).take(6);
     let unwraps = lines.map(|line| line.split('|').nth(5).unwrap().trim());
     assert!(unwraps.eq(["1", "1", "1", "3", "3", "3"]), "{printed}");
@@ -110,6 +116,6 @@ fn an_audit_log_is_measured_at_two_lengths() {
 
 #[test]
 fn a_soak_shows_ten_laps() {
-    let printed = briefly(&["soak", "--soak-seconds", "1"]).succeeds();
+    let printed = printed_by(&mut briefly(&["soak", "--soak-seconds", "1"]));
     assert_eq!(rows(&printed).len(), 10, "{printed}");
 }

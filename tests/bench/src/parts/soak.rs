@@ -10,14 +10,14 @@ use crate::scenario::Scenario;
 use crate::site::key_names;
 use crate::system;
 
-const KEYS: u32 = 1000;
+const ALL: usize = usize::MAX;
 const LAPS: u32 = 10;
-/// Each scenario, and over how many of the keys. The first one's CPU time is shown.
-const LAP: [(&str, u32); 6] = [
-    ("generate-h2", KEYS),
-    ("decrypt-h1", KEYS),
-    ("handshake", KEYS),
-    ("resumption", KEYS),
+/// Each scenario, and the most keys that it uses. The first one's CPU time is shown.
+const LAP: [(&str, usize); 6] = [
+    ("generate-h2", ALL),
+    ("decrypt-h1", ALL),
+    ("handshake", ALL),
+    ("resumption", ALL),
     ("bulk-decrypt-h2", 1),
     ("512k-encrypt-h1", 1),
 ];
@@ -37,13 +37,13 @@ const TABLE: Table<7> = Table {
 
 pub(super) fn run(bench: &Bench) -> Result<()> {
     let Bench { site, page, .. } = bench;
-    let (fleet, keys) = (site.fleet(1), key_names(KEYS));
+    let (fleet, keys) = (site.fleet(1), key_names(bench.crowd / 10));
     let node = bench.cores.start_apart(|| site.serving(&fleet, &keys))?;
     let endpoint = site.endpoint(&node);
     let mut loads = Vec::new();
-    for (name, count) in LAP {
+    for (name, most) in LAP {
         let Scenario { work, transport, .. } = Scenario::named(name);
-        loads.push((endpoint.load(work, &keys[..count as usize])?, transport));
+        loads.push((endpoint.load(work, &keys[..keys.len().min(most)])?, transport));
     }
     let length = Duration::from_secs(bench.sizes.soak_seconds) / LAPS / LAP.len() as u32;
 
@@ -65,10 +65,11 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
         page.row(&TABLE, &cells);
     }
     page.paragraph(&format!(
-        "Each row is a lap of {} on a node with {KEYS} keys. CPU is for each request of the \
+        "Each row is a lap of {} on a node with {} keys. CPU is for each request of the \
          first. Memory is the agent's and the worker's: the lap's peak, that of its anonymous part, \
          and that part at the lap's end.",
-        LAP.map(|(name, _)| name).join(", ")
+        LAP.map(|(name, _)| name).join(", "),
+        keys.len()
     ));
     Ok(())
 }
