@@ -192,7 +192,10 @@ fn random_path() -> String {
 /// Records about `bytes` of compressed requests in small batches.
 fn fill(log: &AuditLog, recorder: &Recorder, who: u32, bytes: usize) {
     for _ in 0..bytes.div_ceil(130_000) {
-        let total = || log.status().used_bytes + log.status().pruned_bytes;
+        let total = || {
+            let status = log.status();
+            status.used_bytes + status.pruned_bytes
+        };
         let before = total();
         (0..1000).for_each(|_| request(recorder, who, &random_path(), 200));
         eventually("the records are on the disk", || total() > before + 100_000);

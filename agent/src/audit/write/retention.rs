@@ -89,7 +89,12 @@ impl BoundedChain {
             let path = folder.segment_path(*chain, *first_batch);
             fs::remove_file(&path).with_context(|| format!("cannot prune {}", path.display()))?;
         }
-        self.usage.lock().pruned_bytes += removed_bytes;
+        {
+            // Together, so that no status counts these bytes as both used and pruned.
+            let mut usage = self.usage.lock();
+            usage.bytes -= removed_bytes;
+            usage.pruned_bytes += removed_bytes;
+        }
         self.measure().map(drop)
     }
 
