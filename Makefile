@@ -4,8 +4,9 @@ export KESBOX_COMMIT := $(shell git rev-parse HEAD 2>/dev/null)
 
 .PHONY: build run lint test bench build-tools test-tools
 
+# With --workspace, the libraries are built once for this and for the benchmark.
 build: build-tools
-	cargo build --release --locked
+	cargo build --release --locked --workspace --bin kesbox
 
 run: build
 	softhsm-setup/install.sh
