@@ -4,6 +4,7 @@ use std::fs;
 
 use kesbox_harness::vectors::{self, bytes, text};
 use kesbox_harness::{Fleet, Run};
+use kesbox_keystore::recovery::Custodian;
 use serde_json::json;
 
 use crate::appliance::enrolled;
@@ -71,6 +72,17 @@ fn an_order_needs_two_signatures_and_its_own_input_and_works_once() {
     let records = site.records_of(&order);
     assert_eq!(records.len(), 2);
     assert_eq!((&records[0]["action"], &records[1]["outcome"]), (&json!("order"), &json!("done")));
+}
+
+#[test]
+fn keys_are_not_moved_to_custodians_whom_the_signers_never_saw() {
+    let (_appliance, mut site) = enrolled();
+    put_kes_store(&site);
+    let unseen = site.sheet["recovery"]["custodians"][0].take();
+    site.sheet["recovery"]["custodians"][0] = json!(Custodian::generate().1.to_string());
+    site.apply_settings().succeeds();
+    assert_contains(&site.carry_out("migrate", FROM).fails(), unseen.as_str().unwrap());
+    assert_nothing_moved(&site);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //!
 //! Where `kesbox` has a command for the job, the task lays out its files and runs that command.
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -11,13 +12,13 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use zeroize::Zeroizing;
 
-use super::order::{Action, INPUT_LIMIT, KeyPlaces, Loss, Order};
+use super::order::{Action, INPUT_LIMIT, KeyPlaces, Loss, Order, Target};
 use super::{Reply, Report, kes_keys};
 use crate::appliance::channel::Channel;
 use crate::appliance::settings::File;
@@ -144,6 +145,7 @@ fn carry_out(
     const BACKUP: &str = "the-uploaded-backup";
     let mut command = match order.action {
         Action::Migrate => {
+            require_custodians(&order.appliance)?;
             kes_keys::unpack(&input, "uploaded-keys".as_ref())?;
             fs::write("kes.yaml", "keystore: {fs: {path: uploaded-keys}}")?;
             bare_kesbox(&["migrate", "--from", "kes.yaml", "--to", AGENT_CONFIG])
@@ -186,6 +188,24 @@ fn carry_out(
         }
     }
     report(&mut command)
+}
+
+/// New keys are sealed to the store's custodians. Whoever enrolled chose those alone, and later
+/// settings do not change them.
+fn require_custodians(named: &Target) -> Result<()> {
+    let session = Session::open(AGENT_CONFIG.as_ref())?;
+    // The survey proves that the header is authentic.
+    let recovery = session.block_on(session.keystore.survey())?.copy.recovery()?;
+    let actual: BTreeSet<&str> = recovery.iter().flat_map(|info| info.custodians()).collect();
+    let threshold = recovery.as_ref().map(|info| info.threshold());
+    ensure!(
+        threshold == named.threshold
+            && actual == named.custodians.iter().map(String::as_str).collect::<BTreeSet<_>>(),
+        "the store's custodians are not those that the order names, but {} of {actual:?}; \
+         run a `custodians` order first",
+        threshold.unwrap_or(0)
+    );
+    Ok(())
 }
 
 fn set_audit_log_aside() -> Result<Report> {
