@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use kesbox_policy::{Candidate, MAX_ARCHIVE_SIZE, Manifest};
 
-use super::{CONFIG, SHEET, SealingRecipient, Sheet, TRUST, secrets};
+use super::rules::{check, own_path};
+use super::{CONFIG, SealingRecipient, Sheet, secrets};
 use crate::files;
 
 const MAX_FILES: usize = 1000;
@@ -75,40 +76,4 @@ fn tidy(content: Vec<u8>) -> Vec<u8> {
         }
         _ => content,
     }
-}
-
-fn check(path: &str, content: &[u8]) -> Result<()> {
-    let own = own_path(path);
-    ensure!(own == path || ![SHEET, TRUST].contains(&own), "{path}: a fleet has only one {own}");
-    let is_private_key = memchr::memmem::find(content, b"PRIVATE KEY-----").is_some();
-    ensure!(
-        secrets::is_secret(own) || !is_private_key,
-        "{path} holds a private key; move it into a folder named `secrets`"
-    );
-    if own == "secrets/environment" || own.ends_with("/worker.env") {
-        // systemd would skip a bad line, and copy it into a log that operators read.
-        for (line, number) in String::from_utf8_lossy(content).lines().map(str::trim).zip(1..) {
-            let is_name = |name: &str| {
-                name.starts_with(|c: char| !c.is_ascii_digit())
-                    && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_')
-            };
-            let is_setting = line.split_once('=').is_some_and(|(name, _)| is_name(name.trim()));
-            ensure!(
-                is_setting || line.is_empty() || line.starts_with('#'),
-                "{path}, line {number}: write NAME=value"
-            );
-        }
-    }
-    if let Some(name) = own.strip_prefix("network/") {
-        ensure!(
-            !name.contains('/') && (name.ends_with(".network") || name.ends_with(".netdev")),
-            "{path}: `network` holds only systemd-networkd's .network and .netdev files"
-        );
-    }
-    Ok(())
-}
-
-/// A path without the `nodes/NAME/` that confines it to one appliance.
-fn own_path(path: &str) -> &str {
-    path.strip_prefix("nodes/").and_then(|rest| rest.split_once('/')).map_or(path, |(_, own)| own)
 }

@@ -1,6 +1,7 @@
 //! An appliance's settings: a folder of files, which travels as a bundle of kind `settings`.
 
 mod folder;
+mod rules;
 mod secrets;
 mod sheet;
 
@@ -9,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use kesbox_keystore::StoreSettings;
-use kesbox_policy::{Candidate, Digest, Trust};
+use kesbox_policy::{Candidate, Digest, Role, Trust};
 use serde::{Deserialize, Serialize};
 
 pub use self::folder::Folder;
@@ -61,14 +62,14 @@ impl Settings {
 
         let own_prefix = format!("nodes/{name}/");
         let shared = bundle.files().filter(|(path, _)| !path.starts_with("nodes/"));
-        let own =
-            bundle.files().filter_map(|(path, file)| Some((path.strip_prefix(&own_prefix)?, file)));
+        let own = bundle.files().filter(|(path, _)| path.starts_with(&own_prefix));
         for (path, content) in shared.chain(own).filter(|(path, _)| *path != "manifest.json") {
-            let (path, content) = match secrets::is_secret(path) {
+            let (path, content) = match secrets::is_secret(rules::own_path(path)) {
                 true => key.open(path, content)?,
                 false => (path, content.to_vec()),
             };
-            files.insert(path.to_owned(), File(content));
+            rules::check(path, &content)?;
+            files.insert(rules::own_path(path).to_owned(), File(content));
         }
 
         let settings =
@@ -113,7 +114,15 @@ fn parse<'a>(file: impl Fn(&str) -> Option<&'a [u8]>) -> Result<(Sheet, Trust)> 
         let content = file(path).with_context(|| format!("the settings have no {path}"))?;
         str::from_utf8(content).with_context(|| format!("{path} is not UTF-8 text"))
     };
-    Ok((Sheet::parse(text(SHEET)?).context(SHEET)?, Trust::parse(text(TRUST)?).context(TRUST)?))
+    let trust = Trust::parse(text(TRUST)?).context(TRUST)?;
+    for role in Role::BOTH {
+        let mut signers = trust.file().trusted_signers.iter();
+        ensure!(
+            signers.any(|signer| Role::of_signer(&signer.name) == Some(role)),
+            "{TRUST} has no {role} signer, so these settings could never be changed"
+        );
+    }
+    Ok((Sheet::parse(text(SHEET)?).context(SHEET)?, trust))
 }
 
 #[cfg(test)]

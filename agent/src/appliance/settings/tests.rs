@@ -87,7 +87,7 @@ fn mistakes_are_named_before_anyone_signs() {
         ("nodes/secrets/server.key", "-----BEGIN PRIVATE KEY-----", "holds a private key"),
         ("nodes/a/trust.json", &trust, "a fleet has only one trust.json"),
         ("network/eth0.conf", "", "only systemd-networkd's"),
-        ("secrets/environment", "# S3\nexport KEY=x", "line 2: write NAME=value"),
+        ("secrets/environment", "# S3\nexport KEY=x", "line 2: write SECRET_NAME=value"),
         (TRUST, "{}", TRUST),
         (SHEET, &sheet.replace("clients", "client"), "line 5"),
         (SHEET, &sheet.replace(&"ab".repeat(32), ""), "`operators` is empty"),
@@ -96,5 +96,32 @@ fn mistakes_are_named_before_anyone_signs() {
     ] {
         let error = format!("{:#}", folder(&trust, &[(path, content)]).err().expect(complaint));
         assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn the_appliance_refuses_what_a_hand_packed_bundle_could_hide_from_signers() {
+    let (trust, key) = (trust(), SealingKey::generate());
+    let honest = pack(&folder(&trust, &[]).unwrap(), &[]).unwrap();
+    let with = |(path, content): (String, Vec<u8>)| {
+        let files = honest.files().filter(|(path, _)| *path != "manifest.json");
+        let files = files.map(|(path, file)| (path.to_owned(), file.to_vec()));
+        let files = files.chain([(path, content)]).collect();
+        let bundle = Candidate::of_files(honest.manifest(), files).unwrap();
+        Settings::of_bundle(&bundle, "a", &key, None).map(drop).map_err(|e| format!("{e:#}"))
+    };
+    let variables = |text: &str| {
+        let recipient = key.recipient().parse().unwrap();
+        secrets::seal("secrets/environment", text.as_bytes(), &[recipient]).unwrap()
+    };
+    with(variables("# S3\nSECRET_KEY=x\n")).unwrap();
+    for (file, complaint) in [
+        (variables("LD_PRELOAD=/etc/kesbox/secrets/x.so"), "SECRET_NAME"),
+        (variables("SECRET_A=1\rLD_PRELOAD=x.so"), "SECRET_NAME"),
+        (("nodes/a/trust.json".into(), trust.clone().into()), "only one trust.json"),
+        (("hsm/worker.env".into(), b"# \xff\nA=b".into()), "not UTF-8"),
+        (("network/a.network".into(), b"# \xff".into()), "not UTF-8"),
+    ] {
+        assert!(with(file).unwrap_err().contains(complaint), "{complaint}");
     }
 }
