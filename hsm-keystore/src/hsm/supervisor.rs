@@ -44,7 +44,12 @@ impl Supervisor {
 
     /// Runs until the launcher is told to stop and its workers have ended.
     pub async fn run(&self) {
-        self.launcher.stop.run_until_cancelled(self.keep_connected()).await;
+        // The stop comes first: it closes the link too, which must not be logged as a fault.
+        tokio::select! {
+            biased;
+            () = self.launcher.stop.cancelled() => {}
+            _ = self.keep_connected() => {}
+        }
         self.launcher.tasks.close();
         self.launcher.tasks.wait().await;
     }

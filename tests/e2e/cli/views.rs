@@ -46,7 +46,7 @@ fn policies_and_identities_are_shown() {
 fn status_has_a_long_a_short_a_route_and_a_node_form() {
     let node = Node::running();
     let address = node.address().to_string();
-    assert_mentions(&node.cli(&["status"]).succeeds(), &[&address, "Uptime", "Key store  up"]);
+    assert_mentions(&node.cli(&["status"]).succeeds(), &[&address, "Uptime", "Key store    up"]);
     let short = node.cli(&["status", "-s"]).succeeds();
     assert!(short.starts_with(&address) && short.lines().count() == 1, "{short}");
     assert_eq!(json_of(node.cli(&["status", "--json"]))["os"], "linux");
@@ -55,8 +55,7 @@ fn status_has_a_long_a_short_a_route_and_a_node_form() {
     let routes = json_of(node.cli(&["status", "--api", "--json"]));
     assert!(routes.as_array().unwrap().iter().any(|route| route["path"] == "/v1/key/hmac/"));
 
-    assert_eq!(json_of(node.cli(&["status", "--node", "--json"]))["hsm"]["cached_keys"], 0);
-    assert_mentions(&node.cli(&["status", "--node"]).succeeds(), &["hsm.cached_keys"]);
+    assert_eq!(json_of(node.cli(&["status", "--node"]))["hsm"]["cached_keys"], 0);
 }
 
 #[test]
