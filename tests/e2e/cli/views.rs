@@ -48,7 +48,7 @@ fn status_has_a_long_a_short_a_route_and_a_node_form() {
     let address = node.address().to_string();
     assert_mentions(&node.cli(&["status"]).succeeds(), &[&address, "Uptime", "Key store    up"]);
     let short = node.cli(&["status", "-s"]).succeeds();
-    assert!(short.starts_with(&address) && short.lines().count() == 1, "{short}");
+    assert!(short.starts_with(&node.url()) && short.lines().count() == 1, "{short}");
     assert_eq!(json_of(node.cli(&["status", "--json"]))["os"], "linux");
 
     assert_mentions(&node.cli(&["status", "--api"]).succeeds(), &["DELETE  /v1/key/delete/"]);
