@@ -1,6 +1,7 @@
 # Each job first installs what it needs and is missing.
 
 export KESBOX_COMMIT := $(shell git rev-parse HEAD 2>/dev/null)
+TOOLS := $(HOME)/.cache/kesbox/tools/bin
 
 .PHONY: build run lint test bench build-tools test-tools
 
@@ -15,8 +16,11 @@ run: build
 lint: test-tools
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
-	$(HOME)/.cache/kesbox/tools/bin/cargo-deny --workspace --locked check licenses sources
+	git grep -lzE '^(#!/.*\b(ba)?sh|# shellcheck shell=.*)$$' -- ':!*.md' ':!*.rs' \
+	  | xargs -0 shellcheck --external-sources
+	$(TOOLS)/ruff check --no-cache image
+	mypy --strict --cache-dir=target/mypy image/sbom.py
+	$(TOOLS)/cargo-deny --workspace --locked check licenses sources
 
 test: test-tools
 	cargo test --workspace --locked

@@ -18,7 +18,6 @@ image: $(binary)
 # The units, the package and the appliance's logic, under systemd in containers.
 test-system: test-tools
 	cargo clippy --workspace --locked --test system -- -D warnings
-	shellcheck image/*/mkosi.finalize image/*/mkosi.prepare packaging/debian/p*
 	$(SYSTEM_TESTS) --skip boot::
 
 # The whole appliance in QEMU, one machine at a time.

@@ -8,17 +8,19 @@ import sys
 from pathlib import Path
 from urllib.parse import quote
 
+Component = dict[str, object]
 
-def library(name, version, purl):
+
+def library(name: str, version: str, purl: str) -> Component:
     return {"type": "library", "name": name, "version": version, "purl": purl}
 
 
-def file(name, path):
+def file(name: str, path: Path) -> Component:
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     return {"type": "file", "name": name, "hashes": [{"alg": "SHA-256", "content": digest}]}
 
 
-def debian_packages(manifests):
+def debian_packages(manifests: tuple[str, ...]) -> list[Component]:
     packages = {
         (package["name"], package["version"], package["architecture"])
         for manifest in manifests
@@ -30,19 +32,19 @@ def debian_packages(manifests):
     ]
 
 
-def crates():
+def crates() -> list[Component]:
     command = "cargo tree --locked --package kesbox --edges normal --prefix none --format {p}"
     tree = subprocess.check_output(command.split(), cwd=Path(__file__).parent, text=True)
     found = {(name, version[1:]) for name, version, *_ in map(str.split, tree.splitlines())}
     return [library(name, version, f"pkg:cargo/{name}@{quote(version)}") for name, version in sorted(found)]
 
 
-def vendor_files(folder):
+def vendor_files(folder: str) -> list[Component]:
     paths = sorted(Path(folder).rglob("*")) if folder else []
     return [file(f"/{path.relative_to(folder)}", path) for path in paths if path.is_file() and not path.is_symlink()]
 
 
-def main(version, binary, vendor, *manifests):
+def main(version: str, binary: str, vendor: str, *manifests: str) -> None:
     components = [file("/usr/bin/kesbox", Path(binary)), *vendor_files(vendor), *crates(), *debian_packages(manifests)]
     sbom = {
         "bomFormat": "CycloneDX",

@@ -10,6 +10,7 @@ debian_packages=(
   libtpm2-pkcs11-1
   libtss2-tcti-swtpm0
   libtss2-tcti-tabrmd0
+  mypy
   opensc
   openssh-client
   openssl
@@ -26,6 +27,7 @@ conda_programs=(
   mc=minio-client
   minio=minio-server
   p11-kit=p11-kit
+  ruff=ruff
   vault=vault
 )
 
