@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use jiff::{Timestamp, Unit};
+use jiff::Timestamp;
 use kesbox_keystore::Backup;
 use kesbox_keystore::recovery::Custodian;
 use kesbox_policy::{Digest, Expected, UnverifiedBundle};
@@ -148,7 +148,8 @@ impl New {
         let loss = (action == Action::Accept).then(|| ask(&appliance, Operation::Loss));
         let order = Order {
             action,
-            expires: Timestamp::now().round(Unit::Second)?.checked_add(self.valid_for.0)?,
+            expires: Timestamp::from_second(Timestamp::now().as_second())?
+                .checked_add(self.valid_for.0)?,
             appliance: target,
             input_sha256: input.map(|input| Digest::of(&input)),
             accept_damage: self.accept_damage,
