@@ -11,13 +11,17 @@ fi
 
 tree=$1 folder=$2
 shift 2
-mount --bind -o ro "$tree" "$tree"
-cd "$tree"
+# The cached tree stays as it is; a layer in memory takes the mount point, wherever FOLDER lies.
+mount -t tmpfs tmpfs "$tree/mnt"
+cd "$tree/mnt"
+mkdir upper scratch root
+mount -t overlay -o lowerdir=..,upperdir=upper,workdir=scratch overlay root
+cd root
 mount --rbind /dev dev
 mount -t proc proc proc
 mount -t sysfs sysfs sys
 mount -t cgroup2 cgroup2 sys/fs/cgroup
-for scratch in run tmp var/tmp "$(cut -d/ -f2 <<<"$folder")"; do
+for scratch in run tmp var/tmp; do
   mount -t tmpfs tmpfs "$scratch"
 done
 mkdir -p run/old ".$folder"
