@@ -1,4 +1,4 @@
-//! What the log says about a change to keys, trust or the active bundle.
+//! What the log says about a change to keys, or to who may use them.
 
 use kesbox_policy::{Digest, Identity};
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,7 @@ pub enum Action {
     Block,
     Unblock,
     Bundle,
+    Configuration,
     // An appliance's.
     Settings,
     Update,

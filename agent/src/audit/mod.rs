@@ -2,6 +2,7 @@
 //! signs. docs/audit.md describes the format.
 
 mod change;
+mod configuration;
 mod format;
 mod provenance;
 mod read;

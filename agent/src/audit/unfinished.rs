@@ -13,9 +13,6 @@ use super::change::Subject;
 use super::format::event::format_time;
 use super::{ChangeLog, Reader};
 
-/// A crash leaves them at the end of the chain, so the search need not grow with the log.
-const SEGMENTS_SEARCHED: usize = 2;
-
 impl ChangeLog {
     /// Gives each unfinished key change from before `started` the outcome `interrupted`, with what
     /// `look_up` finds in the store under the key's name. After an error, call it again.
@@ -34,9 +31,10 @@ impl ChangeLog {
     }
 }
 
+/// A crash leaves them at the end of the chain.
 fn unfinished(folder: &Path, started: Timestamp) -> Result<Vec<Subject>> {
     let started = format_time(started);
-    let mut reader = Reader::latest_changes(folder, SEGMENTS_SEARCHED)?;
+    let mut reader = Reader::latest_changes(folder)?;
     let mut open: Vec<Subject> = Vec::new();
     while let Some(entry) = reader.next_entry()? {
         if entry.outcome.is_some() {

@@ -59,10 +59,10 @@ impl ApiSettings {
         self.0[operation as usize]
     }
 
-    pub(super) fn opens_a_probe(&self) -> bool {
-        Operation::ALL
-            .into_iter()
-            .any(|route| route != Operation::Version && self.of(route).is_open)
+    /// The routes that `skip_auth` has opened.
+    pub fn open_probes(&self) -> impl Iterator<Item = Operation> {
+        let is_opened = |route: &Operation| *route != Operation::Version && self.of(*route).is_open;
+        Operation::ALL.into_iter().filter(is_opened)
     }
 }
 

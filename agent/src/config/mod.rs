@@ -87,7 +87,8 @@ impl Config {
     }
 
     pub fn tls(&self) -> Result<TlsSettings> {
-        let settings = self.tls.settings(files::folder_of(&self.path), !self.api.opens_a_probe());
+        let certificate_required = self.api.open_probes().next().is_none();
+        let settings = self.tls.settings(files::folder_of(&self.path), certificate_required);
         settings.with_context(|| self.path.display().to_string())
     }
 
@@ -95,6 +96,25 @@ impl Config {
     pub fn inline_rules(&self) -> Result<Rules> {
         Rules::new(self.root()?, self.policies.clone())
             .with_context(|| self.path.display().to_string())
+    }
+
+    /// What is accepted, as in KES, but is unlikely to be meant.
+    pub fn warnings(&self) -> Result<Vec<String>> {
+        let (rules, mut warnings) = (self.inline_rules()?, Vec::new());
+        let is_meant = matches!(self.root.as_deref().map(str::trim), Some("disabled" | "_"));
+        if self.root()?.is_none() && !is_meant {
+            // The value is not shown, since it may be an API key.
+            warnings.push(
+                "admin.identity is not 64 hexadecimal digits, so nobody is root; set it to what \
+                 `kesbox identity of` prints, or to `disabled`"
+                    .to_owned(),
+            );
+        }
+        for policy in rules.policies() {
+            let name = policy.name();
+            warnings.extend(policy.warnings().iter().map(|text| format!("policy {name}: {text}")));
+        }
+        Ok(warnings)
     }
 }
 

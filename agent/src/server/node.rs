@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::hsms::Hsms;
 use super::metrics::RequestMetrics;
 use super::transport::Admission;
-use crate::audit::AuditLog;
+use crate::audit::{AuditLog, Change};
 use crate::bundles::node::{Governor, Plan};
 use crate::config::{ApiSettings, Config};
 use crate::console::LogLimit;
@@ -65,6 +65,9 @@ impl Node {
         let changes = audit.changes().clone();
         let governor =
             Governor::open(plan, config, rules.clone(), keystore.clone(), changes).await?;
+        // It takes effect only when the server listens.
+        let change = Change::configuration(config, settings.acceptor.authorities.as_deref())?;
+        audit.changes().configure(change, async { Ok(()) }).await??;
         Ok(Self {
             rules,
             governor: governor.into(),

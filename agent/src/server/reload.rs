@@ -11,6 +11,7 @@ use tokio::signal::unix::Signal;
 
 use super::node::{Node, Settings};
 use super::upkeep;
+use crate::audit::Change;
 use crate::config::{Config, Overrides};
 use crate::console;
 
@@ -44,9 +45,10 @@ impl Reloader {
                 let _ = sd_notify::notify(&[NotifyState::Reloading, now]);
             }
             let fault = self.reload(node, &started_with).await.err().map(|e| format!("{e:#}"));
-            *node.reload_fault.lock() = fault.clone();
+            let earlier = std::mem::replace(&mut *node.reload_fault.lock(), fault.clone());
             match fault {
                 None => tracing::info!("configuration reloaded"),
+                Some(_) if fault == earlier && !is_asked => {}
                 Some(fault) => tracing::error!("reload failed, keeping the old settings: {fault}"),
             }
             if is_asked {
@@ -79,16 +81,24 @@ impl Reloader {
         Ok(config)
     }
 
-    /// Everything that can fail comes before anything is replaced.
+    /// The files are checked, and a change of access is logged, before anything is replaced.
     async fn reload(&mut self, node: &Arc<Node>, started_with: &Config) -> Result<()> {
         let config = self.read()?;
         let settings = Settings::load(&config)?;
         let plan = node.governor.plan(&config)?;
-        node.hsms.replace(&config)?;
+        let change = Change::configuration(&config, settings.acceptor.authorities.as_deref())?;
+        let replace = async {
+            node.hsms.replace(&config)?;
+            node.keystore.set_hsms(node.hsms.handles());
+            node.governor.apply(plan).await?;
+            node.settings.store(settings.into());
+            Ok(())
+        };
+        // The files may take access away, so they count as changed until the log has room.
+        let try_again = |_: &_| self.watched.iter_mut().for_each(|(_, stamp)| stamp.clear());
+        node.audit.changes().configure(change, replace).await.inspect_err(try_again)??;
 
-        node.keystore.set_hsms(node.hsms.handles());
         node.keystore.set_cache(config.cache);
-        node.settings.store(settings.into());
         console::set_levels(config.log.error, config.log.audit);
         for (setting, is_same) in [
             ("address", config.address == started_with.address),
@@ -100,7 +110,6 @@ impl Reloader {
                 tracing::warn!("the new `{setting}` takes effect at the next start");
             }
         }
-        node.governor.apply(plan).await?;
         upkeep::apply(node, &config).await;
         Ok(())
     }

@@ -17,10 +17,8 @@ use crate::tls::EXPIRY_WARNING;
 /// Follows each load of the configuration.
 pub(super) async fn apply(node: &Arc<Node>, config: &Config) {
     warn_of_expiry(node);
-    for policy in config.inline_rules().iter().flat_map(|rules| rules.policies()) {
-        for warning in policy.warnings() {
-            tracing::warn!("policy {}: {warning}", policy.name());
-        }
+    for warning in config.warnings().into_iter().flatten() {
+        tracing::warn!("{warning}");
     }
     let owner = config.root().ok().flatten().map(|root| root.to_string());
     let creating = tokio::spawn(create_declared(node.clone(), config.keys.clone(), owner));

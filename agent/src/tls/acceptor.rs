@@ -40,6 +40,8 @@ pub struct Acceptor {
     pub expiry: Timestamp,
     /// When the last of the client authorities expires.
     pub ca_expiry: Option<Timestamp>,
+    /// The client authorities' public keys, for the audit log. `None` is `tls.auth: off`.
+    pub authorities: Option<Vec<Identity>>,
 }
 
 impl Acceptor {
@@ -63,6 +65,8 @@ impl Acceptor {
         let expiry =
             expiries(&chain).context("tls.cert")?.into_iter().fold(Timestamp::MAX, Ord::min);
         let ca_expiry = expiries(authorities.as_deref().unwrap_or_default()).context("tls.ca")?;
+        let identities = |all: &[_]| all.iter().map(certificate::identity_of).collect();
+        let identities: Option<Result<_>> = authorities.as_deref().map(identities);
 
         let provider = Arc::new(aws_lc_rs::default_provider());
         let verifier = ClientVerifier::new(authorities, settings.certificate_required, &provider);
@@ -77,7 +81,8 @@ impl Acceptor {
         config.alpn_protocols = vec![HTTP2.to_vec(), b"http/1.1".to_vec()];
         config.ticketer = aws_lc_rs::Ticketer::new()?;
         let tls = Arc::new(config).into();
-        Ok(Self { tls, verifier, expiry, ca_expiry: ca_expiry.into_iter().max() })
+        let (ca_expiry, authorities) = (ca_expiry.into_iter().max(), identities.transpose()?);
+        Ok(Self { tls, verifier, expiry, ca_expiry, authorities })
     }
 
     /// When the certificates end, each with the name of its setting.

@@ -1,6 +1,7 @@
 //! The audit log of a real server, read through `kesbox audit`.
 
 mod commands;
+mod configuration;
 mod faults;
 mod provenance;
 

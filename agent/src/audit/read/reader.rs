@@ -37,11 +37,11 @@ impl Reader {
         Ok(Self(Input::Chains(chains.collect::<Result<_>>()?)))
     }
 
-    /// Reads the changes in a folder's last `segments` segments.
-    pub(in crate::audit) fn latest_changes(folder: &Path, segments: usize) -> Result<Self> {
+    /// Reads the last two segments of a folder's changes, at a cost that does not grow with the log.
+    pub(in crate::audit) fn latest_changes(folder: &Path) -> Result<Self> {
         let (mut source, _) = Source::snapshot(folder)?;
         let parts = &mut source.parts[Chain::Changes];
-        parts.drain(..parts.len().saturating_sub(segments));
+        parts.drain(..parts.len().saturating_sub(2));
         Ok(Self(Input::Chains(vec![Lines::new(Walk::new(&source, Chain::Changes))?])))
     }
 
