@@ -43,6 +43,14 @@ fn what_it_prints_works_and_everything_survives_a_restart() {
 }
 
 #[test]
+fn a_folder_that_softhsm_would_take_for_another_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let error =
+        kesbox().args(["server", "--dev", "--dev-dir"]).arg(folder.path().join("#1")).fails();
+    assert!(error.contains("without #"), "{error}");
+}
+
+#[test]
 fn a_folder_with_other_files_is_left_alone() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("notes"), "mine").unwrap();

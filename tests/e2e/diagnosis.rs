@@ -3,7 +3,7 @@
 use std::fs;
 
 use kesbox_harness::{Fleet, Node, Run, eventually};
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[test]
 fn status_shows_each_node_and_flags_those_that_disagree() {
@@ -47,7 +47,20 @@ fn doctor_says_how_to_mend_each_fault() {
     assert!(report.contains(&bundle.digest) && report.contains("no recovery key"), "{report}");
 
     fs::write(node.path("wrong.pin"), "not the PIN").unwrap();
-    let report = node.set("hsm.pin_file", "wrong.pin").local(&["doctor"]).run();
-    let fault = report.stdout.lines().find(|line| line.starts_with("FAULT"));
-    assert!(fault.is_some_and(|line| line.contains("PIN")), "{}", report.stdout);
+    let report = node.set("hsm.pin_file", "wrong.pin").local(&["doctor", "--json"]).run();
+    let mut findings = report.stdout.lines().map(|line| line.parse::<Value>().unwrap());
+    let fault = findings.find(|finding| finding["verdict"] == "fault").expect(&report.stdout);
+    assert!(fault["message"].as_str().unwrap().contains("PIN"), "{fault}");
+}
+
+#[test]
+fn an_api_key_given_as_root_is_pointed_out_and_not_repeated() {
+    let mut node = Node::configured();
+    let (api_key, app) = (node.root.api_key(), node.pki.client());
+    node.set("admin.identity", &*api_key).policy("app", &["/v1/status"], &[], &[&app]);
+    node.init().start().wait_for_line("nobody is root");
+    let report = node.local(&["doctor"]).succeeds();
+    assert!(report.contains("nobody is root"), "{report}");
+    let audit = node.local(&["audit", "show"]).succeeds();
+    assert!([report, audit, node.log()].iter().all(|text| !text.contains(&api_key[8..])));
 }

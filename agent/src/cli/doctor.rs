@@ -9,8 +9,9 @@ use kesbox_keystore::hsm::Worker;
 use kesbox_policy::Expected;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
+use serde_json::json;
 
-use super::output::{Inert, date, print_line};
+use super::output::{Inert, date, print_json, print_line};
 use super::store::Session;
 use crate::bundles::read_trust;
 use crate::config::{BundleSettings, Config, Overrides};
@@ -25,6 +26,9 @@ pub struct Args {
     config: PathBuf,
     #[command(flatten)]
     overrides: Overrides,
+    /// Print each finding as a line of JSON
+    #[arg(long)]
+    json: bool,
 }
 
 type Check = fn(&Config) -> Result<Vec<Finding>>;
@@ -50,7 +54,12 @@ impl Args {
         ];
         let mut faults = 0;
         for (part, check) in checks {
-            let print = |verdict, text| print_line(format!("{verdict:8} {part:8} {}", Inert(text)));
+            let print = |verdict: &str, text: String| match self.json {
+                true => print_json(
+                    &json!({"verdict": verdict.to_lowercase(), "part": part, "message": text}),
+                ),
+                false => print_line(format!("{verdict:8} {part:8} {}", Inert(text))),
+            };
             match check(&config) {
                 Ok(findings) => findings.into_iter().try_for_each(|finding| match finding {
                     Good(text) => print("ok", text),
@@ -145,20 +154,15 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
 }
 
 fn policy(config: &Config) -> Result<Vec<Finding>> {
-    let rules = config.inline_rules()?;
+    let warnings = config.warnings()?.into_iter().map(Warning);
     if let Some(bundles) = &config.bundles {
-        return published_bundle(bundles).map(|finding| vec![finding]);
+        return Ok(warnings.chain([published_bundle(bundles)?]).collect());
     }
     ensure!(
-        !rules.identities().is_empty(),
-        "root is disabled and there are no policies, so nobody is served; set `bundles`"
+        !config.inline_rules()?.identities().is_empty(),
+        "admin.identity is no identity and there are no policies, so nobody is served; \
+         set `bundles`"
     );
-    let warnings = rules.policies().flat_map(|policy| {
-        policy
-            .warnings()
-            .into_iter()
-            .map(|warning| Warning(format!("{}: {warning}", policy.name())))
-    });
     let unsigned = "whoever can edit this file decides who has access; set `bundles` to need two";
     Ok(warnings.chain([Warning(unsigned.into())]).collect())
 }

@@ -108,7 +108,10 @@ pub fn run() -> ExitCode {
         // What a shell reports for any program whose reader has left.
         Err(_) if output::pipe_closed() => ExitCode::from(128 + nix::libc::SIGPIPE as u8),
         Err(error) => {
-            let _ = writeln!(std::io::stderr(), "Error: {error:#}");
+            // A library's message may quote a file's text as it stands.
+            for line in format!("Error: {error:#}").split('\n') {
+                let _ = writeln!(std::io::stderr(), "{}", output::Inert(line));
+            }
             ExitCode::FAILURE
         }
     }

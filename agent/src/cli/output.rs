@@ -20,16 +20,17 @@ pub struct Stdout;
 
 impl Write for Stdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        io::stdout().write(bytes).inspect_err(note_closed_pipe)
+        io::stdout().write(bytes).map_err(explain)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        io::stdout().flush().inspect_err(note_closed_pipe)
+        io::stdout().flush().map_err(explain)
     }
 }
 
-fn note_closed_pipe(error: &io::Error) {
+fn explain(error: io::Error) -> io::Error {
     PIPE_CLOSED.fetch_or(error.kind() == io::ErrorKind::BrokenPipe, Ordering::Relaxed);
+    io::Error::new(error.kind(), format!("cannot write to standard output: {error}"))
 }
 
 /// Whether a write to [`Stdout`] found its reader gone.

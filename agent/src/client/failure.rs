@@ -4,7 +4,7 @@ use std::error::Error;
 use std::io::{self, Read};
 use std::{fmt, iter};
 
-use kesbox_policy::Identity;
+use kesbox_policy::{Identity, Operation};
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use reqwest::blocking::Response;
@@ -50,10 +50,16 @@ impl Refused {
                     Inert(path)
                 ));
             }
+            (404, "key does not exist") if path.starts_with(Operation::KeyRestore.path()) => {
+                "No key of that name is deleted: it has been purged, or was never there."
+            }
             (404, "key does not exist") => {
                 "`kesbox key ls` lists the keys, and `kesbox key restore` brings back a deleted one."
             }
             (404, "policy does not exist") => "`kesbox policy ls` lists the policies.",
+            (404, "identity does not exist") if path == Operation::IdentitySelf.path() => {
+                "It is not root and has no policy; have it added to a policy's `identities`."
+            }
             (404, "identity does not exist") => "`kesbox identity ls` lists those with a policy.",
             (404, "404 page not found") => {
                 "The server lacks this route; is it KES, or an older kesbox?"
@@ -66,6 +72,18 @@ impl Refused {
             }
             (400, message) if message.ends_with("contains invalid characters") => {
                 "A name is 1 to 80 of A-Z a-z 0-9 _ -, and neither begins nor ends with -."
+            }
+            (400, message) if message.starts_with("listing pattern") => {
+                "Give the beginning of a name; a * may stand only at its end."
+            }
+            (_, message) if message.contains("deleted version") => {
+                "`kesbox key versions NAME` shows which versions are deleted."
+            }
+            (503, "this node has no valid policy") => {
+                "The server's log says why. Publish a signed bundle, or use `kesbox bundle push`."
+            }
+            (503, "the audit log cannot be written") => {
+                "Make room on the disk of its state folder; the server then resumes by itself."
             }
             (500.., _) => "`kesbox status` and the server's log tell what is failing.",
             _ => return None,

@@ -155,6 +155,7 @@ fn read_json<T: DeserializeOwned>(response: Response) -> Result<T> {
     parse_reply(&zeroize::Zeroizing::new(read_body(response)?))
 }
 
+/// With its port even if that is 443, since a forgotten port is the usual reason for it.
 fn address_of(server: &Url) -> String {
-    server.origin().ascii_serialization()
+    format!("https://{}:{}", server.host_str().unwrap_or_default(), server.port().unwrap_or(443))
 }

@@ -27,6 +27,10 @@ impl DevFolder {
     /// Opens the folder, and sets it up first if it is absent or empty.
     pub fn open(path: Option<PathBuf>) -> Result<Self> {
         let path = std::path::absolute(path.map_or_else(default_path, Ok)?)?;
+        ensure!(
+            !path.to_string_lossy().contains(['#', '=', '\n']),
+            "SoftHSM2 cannot use {path:?}; name a folder without # or = with --dev-dir"
+        );
         files::create_private_folder(&path)?;
         if path.read_dir()?.next().is_none() {
             eprintln!("Setting up tokens, keys and a first bundle in {}", path.display());

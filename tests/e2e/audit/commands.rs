@@ -36,6 +36,11 @@ fn every_request_is_shown_with_its_rule_and_no_secret() {
     assert_eq!(field(&["--status", "403"], "identity"), [&*app.identity, &*stranger.identity]);
     assert_eq!(field(&["--key", "app-1"], "status"), [200, 200, 403, 400]);
     assert_eq!(field(&["--key", "app-1", "--changes"], "outcome"), ["done", "failed"]);
+    assert_eq!(field(&["--identity", &stranger.identity[..12]], "status"), [403]);
+    let backwards = node.local(&["audit", "show", "--since", "1h", "--until", "2h"]).fails();
+    assert!(backwards.contains("must be before"), "{backwards}");
+    let none = node.local(&["audit", "show", "--key", "app-*"]).run();
+    assert!(none.stdout.is_empty() && none.stderr.contains("No record matches"), "{none:?}");
     let time = served[1]["time"].as_str().unwrap();
     assert_eq!(field(&["--since", time], "status"), [200, 403, 403, 400]);
     assert_eq!(field(&["--until", time, "--since", "1h"], "status"), [200]);

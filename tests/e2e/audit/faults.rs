@@ -91,6 +91,9 @@ fn a_full_disk_refuses_requests_loses_no_record_and_passes() {
     disk.fill(0);
     until(&node, 503);
     assert!(audit_status(&node)["fault"].as_str().unwrap().contains("No space left"));
+    let status = node.cli(&["status"]).run();
+    assert!(status.stdout.contains("No space left"), "{status:?}");
+    assert!(status.failure().contains(&format!("{}: the audit log cannot", node.url())));
     let delete = node.root_client().delete("/v1/key/delete/app-1");
     delete.is_error(503, "the audit log cannot be written");
     disk.clear();

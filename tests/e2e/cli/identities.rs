@@ -119,6 +119,10 @@ fn an_existing_key_is_replaced_only_by_force_and_only_if_all_else_works() {
     for cert in ["./a.key", "absent/a.crt", "."] {
         identity(&folder, &["new", "-f", "--key", "a.key", "--cert", cert]).fails();
     }
+    for [flag, value] in [["--dns", "kes.example:7373"], ["--expiry", "0s"]] {
+        let error = identity(&folder, &NEW_FILES).args(["-f", flag, value]).fails();
+        assert_mentions(&error, &[flag]);
+    }
     assert_eq!(current(), first);
     identity(&folder, &NEW_FILES).arg("--force").succeeds();
     assert_ne!(current(), first);

@@ -31,6 +31,7 @@ fn a_name_cannot_turn_into_another_request() {
         node.cli(&["key", "rm", name]).fails();
     }
     assert_mentions(&node.cli(&["key", "rm", "a.b"]).fails(), &["invalid characters", "1 to 80"]);
+    assert_mentions(&node.cli(&["key", "list", "*k"]).fails(), &["only at its end"]);
     assert_mentions(&node.cli(&["key", "ls", "."]).fails(), &["not valid names"]);
     assert_eq!(node.cli(&["ls"]).succeeds(), "k\n");
 }

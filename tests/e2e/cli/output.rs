@@ -76,6 +76,16 @@ fn text_from_a_server_cannot_steer_the_terminal() {
 }
 
 #[test]
+fn text_from_a_file_cannot_steer_the_terminal() {
+    let node = Node::configured();
+    fs::write(node.config_file(), r#"log: {error: "${\e[2J}"}"#).unwrap();
+    for command in [&["doctor"][..], &["audit", "show", "\x1b[2J"]] {
+        let error = node.local(command).fails();
+        assert!(error.contains("[2J") && !error.contains('\x1b'), "{error:?}");
+    }
+}
+
+#[test]
 fn a_closed_pipe_ends_a_command_quietly() {
     let node = Node::running();
     node.root_client().create_key("k");
@@ -90,6 +100,7 @@ fn a_closed_pipe_ends_a_command_quietly() {
     let full =
         node.cli(&["key", "dek", "k"]).stdout(File::create("/dev/full").unwrap()).output().unwrap();
     assert_eq!(full.status.code(), Some(1));
+    assert_mentions(&String::from_utf8_lossy(&full.stderr), &["cannot write to standard output"]);
 }
 
 #[test]

@@ -38,7 +38,9 @@ fn policies_and_identities_are_shown() {
         &[&app.identity, "Policy      app", "Allow       /v1/status", "Deny        /v1/metrics"],
     );
     assert_mentions(&node.cli(&["identity", "info"]).succeeds(), &[&node.root.identity, "root"]);
-    let other = json_of(node.cli(&["identity", "info", &app.identity, "--json"]));
+    let stranger = node.cli_as(&node.pki.client(), &["identity", "info"]).fails();
+    assert_mentions(&stranger, &["has no policy"]);
+    let other = json_of(node.cli(&["identity", "info", &app.identity.to_uppercase(), "--json"]));
     assert_eq!((&other["identity"], &other["policy"]), (&json!(app.identity), &json!("app")));
 }
 

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use kesbox_policy::{Digest, Identity};
+use kesbox_policy::Digest;
 
 use super::entry::Entry;
 use super::reader::Reader;
@@ -16,7 +16,8 @@ pub struct Filter {
     pub since: Option<Timestamp>,
     /// Records of this very moment are left out, so that periods can adjoin.
     pub until: Option<Timestamp>,
-    pub identity: Option<Identity>,
+    /// An identity or its beginning, in lower case.
+    pub identity: Option<String>,
     pub key: Option<String>,
     pub status: Option<RangeInclusive<u16>>,
     pub bundle: Option<Digest>,
@@ -36,7 +37,6 @@ impl Filter {
             reader.narrow_to_changes();
         }
         let (since, until) = (self.since.map(format_time), self.until.map(format_time));
-        let identity = self.identity.map(|identity| identity.to_string());
         let bundle = self.bundle.map(|digest| digest.to_string());
 
         while let Some(entry) = reader.next_entry()? {
@@ -44,10 +44,12 @@ impl Filter {
             let has_status = |wanted: &RangeInclusive<u16>| {
                 entry.status.is_some_and(|status| wanted.contains(&status))
             };
+            let is_by =
+                |wanted| entry.identity.is_some_and(|identity| identity.starts_with(wanted));
             let is_chosen = (is_change || !self.only_changes)
                 && since.as_deref().is_none_or(|since| entry.time >= since)
                 && until.as_deref().is_none_or(|until| entry.time < until)
-                && (identity.is_none() || entry.identity == identity.as_deref())
+                && self.identity.as_deref().is_none_or(is_by)
                 && (bundle.is_none() || entry.policy_bundle_sha256 == bundle.as_deref())
                 && self.status.as_ref().is_none_or(has_status)
                 && (self.key.is_none() || entry.key() == self.key.as_deref());

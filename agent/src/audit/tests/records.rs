@@ -227,7 +227,11 @@ fn filters_combine() {
     assert_eq!(chosen(Filter { since: Some(at(20)), until: Some(at(40)), ..all() }), "20 30");
     assert_eq!(chosen(Filter { status: Some(400..=499), ..all() }), "20 40");
     assert_eq!(
-        chosen(Filter { identity: Some(identity(2)), status: Some(200..=200), ..all() }),
+        chosen(Filter {
+            identity: Some(identity(2).to_string()),
+            status: Some(200..=200),
+            ..all()
+        }),
         "30"
     );
     assert_eq!(chosen(Filter { only_changes: true, ..all() }), "change outcome");

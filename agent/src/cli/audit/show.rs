@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use jiff::civil::Date;
-use kesbox_policy::{Digest, Identity};
+use kesbox_policy::Digest;
 use serde_json::{Map, Value};
 
 use super::{LogArgs, bundle};
@@ -17,6 +17,8 @@ use crate::config::scalar::Period;
 use crate::inert::inert_json;
 
 const OUTPUT_BUFFER: usize = 64 << 10;
+/// How many digits of a hash a line shows.
+const SHOWN_DIGITS: usize = 12;
 
 #[derive(clap::Args)]
 pub struct Show {
@@ -31,9 +33,9 @@ pub struct Show {
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<Timestamp>,
 
-    /// Only this client's records
-    #[arg(long)]
-    identity: Option<Identity>,
+    /// Only this client's records; the 12 digits that are shown will do
+    #[arg(long, value_parser = parse_identity)]
+    identity: Option<String>,
 
     /// Only requests for this key, and changes to it
     #[arg(long, value_name = "NAME")]
@@ -47,7 +49,7 @@ pub struct Show {
     #[arg(long, value_name = "DIGEST")]
     bundle: Option<Digest>,
 
-    /// Only changes to keys, trust and bundles
+    /// Only changes to keys, trust, bundles and the configuration
     #[arg(long)]
     changes: bool,
 
@@ -63,11 +65,16 @@ impl Show {
     pub fn run(self) -> Result<()> {
         let reader = Reader::open(&self.log.paths()?)?;
         let Self { since, until, identity, key, status, bundle, changes, .. } = self;
+        ensure!(
+            since.zip(until).is_none_or(|(since, until)| since < until),
+            "--since must be before --until; of two ages, --since takes the greater"
+        );
         let filter = Filter { since, until, identity, key, status, bundle, only_changes: changes };
         let mut out = BufWriter::with_capacity(OUTPUT_BUFFER, Stdout);
-        let mut footnotes = Footnotes::default();
+        let (mut footnotes, mut has_shown) = (Footnotes::default(), false);
         filter.run(reader, |entry, is_chosen| {
             let is_shown = is_chosen && (self.checkpoints || entry.event != Some("checkpoint"));
+            has_shown |= is_shown;
             match (self.format.json, is_shown) {
                 (true, true) => write_inert(&mut out, entry.line, inert_json),
                 (true, false) => Ok(()),
@@ -79,6 +86,9 @@ impl Show {
             }
         })?;
         out.flush()?;
+        if !has_shown && !self.format.json {
+            eprintln!("No record matches. `kesbox audit verify` shows how far back the log goes.");
+        }
         footnotes.print(&self.format)
     }
 }
@@ -125,7 +135,7 @@ fn describe(entry: &Entry) -> Result<String> {
 }
 
 fn abbreviated(hash: &str) -> &str {
-    &hash[..hash.floor_char_boundary(12)]
+    &hash[..hash.floor_char_boundary(SHOWN_DIGITS)]
 }
 
 /// What explains the records shown: their bundles, and the changes that have no outcome.
@@ -183,6 +193,16 @@ pub fn parse_time(text: &str) -> Result<Timestamp> {
         false => text.parse(),
     };
     time.map_err(|_| anyhow!("expected a time like 2027-01-02T15:04:05Z, 2027-01-02 or 2h"))
+}
+
+fn parse_identity(text: &str) -> Result<String> {
+    let digits = text.trim().to_ascii_lowercase();
+    ensure!(
+        (SHOWN_DIGITS..=64).contains(&digits.len())
+            && digits.bytes().all(|b| b.is_ascii_hexdigit()),
+        "expected an identity, or at least its first {SHOWN_DIGITS} hexadecimal digits"
+    );
+    Ok(digits)
 }
 
 fn parse_status(text: &str) -> Result<RangeInclusive<u16>> {

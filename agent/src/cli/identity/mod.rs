@@ -129,7 +129,9 @@ struct Info {
 impl Info {
     fn run(self) -> Result<()> {
         let client = self.connection.connect()?;
-        let (identity, path) = match self.identity {
+        // The server compares the text, as KES does, and knows hashes in lower case.
+        let tidy = |text: String| text.parse().map_or(text, |hash: Identity| hash.to_string());
+        let (identity, path) = match self.identity.map(tidy) {
             Some(identity) => (identity.clone(), route(Operation::IdentityDescribe, &identity)),
             None => (client.identity().to_string(), route(Operation::IdentitySelf, "")),
         };

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use pkcs8::LineEnding;
+use rustls::pki_types::DnsName;
 use serde_json::json;
 
 use crate::cli::output::{self, Format};
@@ -82,6 +83,13 @@ impl New {
             std::path::absolute(key_file)? != std::path::absolute(cert_file)?,
             "--key and --cert name the same file; give two"
         );
+        ensure!(!self.expiry.0.is_zero(), "--expiry must be more than zero, such as 8760h");
+        for name in &self.dns {
+            ensure!(
+                DnsName::try_from(name.strip_prefix("*.").unwrap_or(name)).is_ok(),
+                "--dns {name:?} is not a host name; leave out any port, and use --ip for addresses"
+            );
+        }
         for file in [key_file, cert_file] {
             let (name, folder) = (file.display(), files::folder_of(file));
             ensure!(folder.is_dir(), "the folder of {name} does not exist; create it first");

@@ -23,8 +23,10 @@ pub enum KeyCommand {
     /// Describe a key
     Info(OneKey),
     /// List keys
+    #[command(alias = "list")]
     Ls(Listing),
     /// Delete keys; `restore` brings them back
+    #[command(alias = "delete")]
     Rm(SomeKeys),
     /// Generate a data key
     Dek(data::Generate),

@@ -56,6 +56,7 @@ impl Status {
         for (server, client) in client.each_server() {
             match self.summary(&server, &client) {
                 Ok(node) => nodes.extend(node.map(|node| (server, node))),
+                Err(error) if error.is::<Refused>() => problems.push(format!("{server}: {error}")),
                 Err(error) => problems.push(format!("{error:#}")),
             }
         }
@@ -67,7 +68,9 @@ impl Status {
     /// Returns the node's own report, unless the server is KES or the caller may not see it.
     fn summary(&self, server: &str, client: &Client) -> Result<Option<NodeStatus>> {
         let asked = Instant::now();
-        let status: wire::Status = client.get(Operation::Status.path())?;
+        let status: wire::Status = client
+            .get(Operation::Status.path())
+            .or_else(|error| self.explain(server, client, error))?;
         let latency = asked.elapsed();
         let uptime = humantime::format_duration(Duration::from_secs(status.uptime)).to_string();
         let store = match status.keystore_latency {
@@ -98,6 +101,18 @@ impl Status {
         rows.extend(node.as_ref().map_or_else(hint, node::rows));
         self.format.rows(&rows)?;
         output::print_line("").map(|()| node)
+    }
+
+    /// A node that cannot write its audit log refuses `/v1/status`, but still gives its report.
+    fn explain<T>(&self, server: &str, client: &Client, error: anyhow::Error) -> Result<T> {
+        if !self.short
+            && error.downcast_ref().is_some_and(|refused: &Refused| refused.status == 503)
+            && let Ok(node) = client.get(Operation::NodeStatus.path())
+        {
+            self.format.rows(&[vec![("Server", server.to_owned())], node::rows(&node)].concat())?;
+            output::print_line("")?;
+        }
+        Err(error)
     }
 
     fn routes(&self, client: &Client) -> Result<()> {
