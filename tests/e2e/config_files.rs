@@ -1,9 +1,8 @@
 //! Configuration and key files as people save them, and the errors that name what is wrong.
 
 use std::fs;
-use std::process::Command;
 
-use kesbox_harness::{Node, Run};
+use kesbox_harness::{Node, Run, tool};
 use serde_json::json;
 
 /// What the server says of the configuration with these lines added.
@@ -76,10 +75,7 @@ fn every_common_key_form_serves() {
             &format!("pkey -in plain.pem {form} -out key.pem"),
             "req -x509 -key plain.pem -subj /CN=x -addext subjectAltName=IP:127.0.0.1 -out cert.pem",
         ] {
-            Command::new("openssl")
-                .args(arguments.split(' '))
-                .current_dir(node.path(""))
-                .succeeds();
+            tool("openssl").args(arguments.split(' ')).current_dir(node.path("")).succeeds();
         }
         if form.contains("pass") {
             let error = node.set("tls.password", "wrong").local(&["server"]).fails();

@@ -126,8 +126,9 @@ impl Node {
     }
 
     /// Puts a program that execs its arguments in front of every command started from now on.
-    pub(crate) fn run_through(&mut self, launcher: &[&str]) {
+    pub fn run_through(&mut self, launcher: &[&str]) -> &mut Self {
         self.launcher = launcher.iter().map(|&word| word.into()).collect();
+        self
     }
 
     /// Runs `kesbox init --no-recovery`. For other forms use [`Node::local`].
