@@ -19,7 +19,6 @@ pub enum Action {
     Rewrap,
     Recover,
     Custodians,
-    KeysExport,
     Backup,
     StoreRestore,
     StoreAccept,
