@@ -15,6 +15,7 @@ pub mod migrate;
 pub mod recovery;
 pub mod routes;
 pub mod server;
+mod session;
 pub mod signing;
 pub mod tls;
 pub mod vault;

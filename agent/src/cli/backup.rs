@@ -6,9 +6,10 @@ use anyhow::{Context, Result, ensure};
 use kesbox_keystore::{Backup, KeyError};
 
 use super::output::print_line;
-use super::store::{self, ConfigArg, Session};
+use super::store::{self, ConfigArg};
 use crate::audit::{Action, Change};
 use crate::files::{self, Access};
+use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {

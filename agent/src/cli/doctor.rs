@@ -12,10 +12,10 @@ use nix::unistd::{AccessFlags, access};
 use serde_json::json;
 
 use super::output::{Inert, date, print_json, print_line};
-use super::store::Session;
 use crate::bundles::read_trust;
 use crate::config::{BundleSettings, Config, Overrides};
 use crate::files::MIB;
+use crate::session::Session;
 use crate::signing::Shelf;
 use crate::tls::{Acceptor, EXPIRY_WARNING};
 

@@ -7,10 +7,10 @@ use kesbox_keystore::Keystore;
 
 use super::output::print_line;
 use super::recover::CustodianArgs;
-use super::store::{runtime, start_hsms};
 use crate::audit::{Action, Change, ChangeLog};
 use crate::config::Config;
 use crate::files;
+use crate::session::{runtime, start_hsm, start_hsms};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("recovery").required(true).args(["keys", "no_recovery", "join"]))]
@@ -40,7 +40,7 @@ impl Args {
     async fn create(&self, config: &Config) -> Result<()> {
         Keystore::check_unused(&config.store, &config.state).await?;
         files::create_private_folder(&config.state)?;
-        let hsm = super::hsm::start(config.hsms[0].clone(), &config.state)?;
+        let hsm = start_hsm(&config.hsms[0], &config.state)?;
         // Before the shares, so that a wrong PIN leaves none for a store that was never made.
         let is_new = hsm.create_or_adopt_keys().await?;
         let sealer = self.custodians.is_given().then(|| self.custodians.issue()).transpose()?;

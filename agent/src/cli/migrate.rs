@@ -8,10 +8,10 @@ use kesbox_keystore::kes_file::KesKey;
 use kesbox_policy::Quoted;
 
 use super::output::{Inert, print_json, print_line, print_rows};
-use super::store::Session;
 use crate::audit::{Action, Change};
 use crate::migrate::source::{self, Source};
 use crate::migrate::{Equivalent, KesFacts, Report, Selection, Target, move_keys};
+use crate::session::Session;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("job").required(true).multiple(true))]

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::audit::CheckpointSigner;
 use crate::config::Config;
+use crate::session::start_hsm;
 
 /// Never empty. The first is `hsm`, and a second is `hsm.next`.
 #[derive(Clone)]
@@ -26,7 +27,7 @@ impl Hsms {
         let wanted = config.hsms.iter().map(|settings| {
             let hsm = match running.iter().find(|(known, _)| known == settings) {
                 Some((_, hsm)) => hsm.clone(),
-                None => crate::cli::hsm::start(settings.clone(), &config.state)?,
+                None => start_hsm(settings, &config.state)?,
             };
             Ok((settings.clone(), hsm))
         });

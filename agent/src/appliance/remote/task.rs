@@ -24,8 +24,8 @@ use crate::appliance::channel::Channel;
 use crate::appliance::settings::File;
 use crate::appliance::{AGENT_CONFIG, AGENT_STATE, SHARES};
 use crate::audit::{self, Change, ChangeLog, Cursor, Exported};
-use crate::cli::store::{Session, runtime};
 use crate::config::Config;
+use crate::session::{Session, runtime};
 
 /// In memory, seen by this unit alone, and removed by systemd however the task ends.
 const SCRATCH: &str = "/var/tmp";

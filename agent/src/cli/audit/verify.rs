@@ -112,9 +112,9 @@ impl Key {
 }
 
 fn ask_hsm(config: &Path) -> Result<Vec<u8>> {
-    let mut config = Config::load(config)?;
-    let hsm = crate::cli::hsm::start(config.hsms.swap_remove(0), &config.state)?;
-    Ok(crate::cli::store::runtime()?.block_on(hsm.checkpoint_public_key())?)
+    let config = Config::load(config)?;
+    let hsm = crate::session::start_hsm(&config.hsms[0], &config.state)?;
+    Ok(crate::session::runtime()?.block_on(hsm.checkpoint_public_key())?)
 }
 
 fn read_public_keys(path: &Path) -> Result<Vec<Vec<u8>>> {

@@ -7,8 +7,9 @@ use kesbox_keystore::hsm::{HsmSettings, Mechanism, Outcome, Survey};
 use serde_json::{Value, json};
 
 use crate::cli::output::{Format, Inert, print_json, print_line};
-use crate::cli::store::{ConfigArg, runtime};
+use crate::cli::store::ConfigArg;
 use crate::config::Config;
+use crate::session::{runtime, start_hsm};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +27,7 @@ impl Args {
         let config = Config::load(&self.config.path)?;
         let settings =
             config.hsms.get(usize::from(self.next)).context("the configuration has no hsm.next")?;
-        let hsm = super::start(settings.clone(), &config.state)?;
+        let hsm = start_hsm(settings, &config.state)?;
         let survey = runtime()?.block_on(hsm.survey())?;
         let report = Report { survey, settings };
         if self.format.json { print_json(&report.json()) } else { report.print(&self.format) }?;

@@ -4,10 +4,6 @@ mod check;
 mod rewrap;
 mod worker;
 
-use std::path::Path;
-
-use kesbox_keystore::hsm::{Hsm, HsmError, HsmSettings};
-
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -32,11 +28,4 @@ impl Args {
             Command::Worker(args) => args.run(),
         }
     }
-}
-
-/// Connects to the HSM, with this program as the worker.
-pub fn start(settings: HsmSettings, state_dir: &Path) -> Result<Hsm, HsmError> {
-    // This path names the running program even after an upgrade has replaced its file.
-    let worker = ["/proc/self/exe", "hsm", "worker"];
-    Hsm::start(settings, worker.map(Into::into).into(), state_dir)
 }

@@ -7,7 +7,8 @@ use kesbox_keystore::hsm::HsmError;
 use crate::audit::{Action, Change};
 use crate::cli::output::print_line;
 use crate::cli::progress::Progress;
-use crate::cli::store::{ConfigArg, Session};
+use crate::cli::store::ConfigArg;
+use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {

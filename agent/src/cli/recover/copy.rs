@@ -11,10 +11,11 @@ use super::shares::ShareArgs;
 use crate::audit::{Action, Change, ChangeLog};
 use crate::cli::output::{Inert, date, print_line, print_rows};
 use crate::cli::progress::Progress;
-use crate::cli::store::{read_backup, runtime};
+use crate::cli::store::read_backup;
 use crate::config::Config;
 use crate::files;
 use crate::recovery::{Exported, Inventory, export_to_kes};
+use crate::session::{runtime, start_hsm};
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
@@ -95,7 +96,7 @@ impl Opened {
         }
 
         files::create_private_folder(&config.state)?;
-        let hsm = crate::cli::hsm::start(config.hsms[0].clone(), &config.state)?;
+        let hsm = start_hsm(&config.hsms[0], &config.state)?;
         let change = Change::new(Action::Recover)
             .with("taken_at", self.backup.taken_at())
             .with("recovery", self.key.sealer().info())

@@ -10,8 +10,9 @@ use super::shares::ShareArgs;
 use crate::audit::{Action, Change};
 use crate::cli::output::{Inert, print_line};
 use crate::cli::progress::Progress;
-use crate::cli::store::{ConfigArg, Session};
+use crate::cli::store::ConfigArg;
 use crate::files::{self, Access};
+use crate::session::Session;
 
 /// Far above any key or share: a post-quantum public key takes 2 KiB.
 pub const FILE_LIMIT: u64 = 64 << 10;

@@ -1,9 +1,9 @@
-//! The key store, opened by a command that may run beside a server.
+//! Starting HSM workers, and opening the key store for a command that may run beside a server.
 
 use std::path::Path;
 
 use anyhow::Result;
-use kesbox_keystore::hsm::Hsm;
+use kesbox_keystore::hsm::{Hsm, HsmError, HsmSettings};
 use kesbox_keystore::{KeyError, Keystore};
 use tokio::runtime::{Builder, Runtime};
 
@@ -55,7 +55,13 @@ pub fn runtime() -> Result<Runtime> {
     Ok(Builder::new_multi_thread().worker_threads(1).enable_all().build()?)
 }
 
-pub fn start_hsms(config: &Config) -> Result<Vec<Hsm>> {
-    let start = |settings: &_| crate::cli::hsm::start(Clone::clone(settings), &config.state);
-    Ok(config.hsms.iter().map(start).collect::<Result<_, _>>()?)
+pub fn start_hsms(config: &Config) -> Result<Vec<Hsm>, HsmError> {
+    config.hsms.iter().map(|settings| start_hsm(settings, &config.state)).collect()
+}
+
+/// Connects to the HSM, with this program as the worker.
+pub fn start_hsm(settings: &HsmSettings, state: &Path) -> Result<Hsm, HsmError> {
+    // This path names the running program even after an upgrade has replaced its file.
+    let worker = ["/proc/self/exe", "hsm", "worker"];
+    Hsm::start(settings.clone(), worker.map(Into::into).into(), state)
 }

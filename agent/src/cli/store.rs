@@ -1,18 +1,16 @@
 //! `kesbox store`: checking the key store, and putting it right.
 
-mod session;
-
 use std::fs::{self, DirEntry, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use kesbox_keystore::{Backup, Keystore, LARGEST_DOCUMENT, Survey};
 
-pub use self::session::{Session, runtime, start_hsms};
 use super::output::{Inert, date, print_line};
 use crate::audit::{Action, Change, ChangeLog};
 use crate::config::Config;
 use crate::files;
+use crate::session::{Session, runtime, start_hsms};
 
 /// Keeps the audit record of a large loss within bounds.
 const MOST_FINDINGS_LOGGED: usize = 1000;
