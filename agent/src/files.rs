@@ -1,11 +1,14 @@
 //! Reading files that people supply, and writing files that must survive a power cut.
 
+use std::fmt::Display;
 use std::fs::{DirBuilder, File, Permissions};
 use std::io::{Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::inert::Inert;
 
 pub const MIB: u64 = 1 << 20;
 
@@ -38,6 +41,33 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
         text.remove(0);
     }
     Ok(text)
+}
+
+/// What editors, merge tools and file managers leave behind, and notes for people.
+pub fn is_leftover(name: &str) -> bool {
+    const ENDINGS: [&str; 9] =
+        ["~", ".swp", ".swo", ".bak", ".old", ".orig", ".rej", ".tmp", ".md"];
+    let name = name.to_ascii_lowercase();
+    name.starts_with(['.', '#', '~'])
+        || ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || matches!(&*name, "thumbs.db" | "desktop.ini" | "readme" | "readme.txt" | "__macosx")
+}
+
+/// Puts the file before a message, and the first line on which `text` stands as a whole value.
+pub fn place(path: &Path, text: Option<&str>, message: impl Display) -> String {
+    let is_edge = |c: char| c.is_whitespace() || "\"'[]{},:".contains(c);
+    let line = text.map(str::to_lowercase).and_then(|text| {
+        let content = read_text(path, 32 * MIB).ok()?.to_lowercase();
+        content.lines().position(|line| {
+            !line.trim_start().starts_with('#')
+                && line.match_indices(&text).any(|(start, _)| {
+                    line[..start].chars().next_back().is_none_or(is_edge)
+                        && line[start + text.len()..].chars().next().is_none_or(is_edge)
+                })
+        })
+    });
+    let line = line.map(|index| format!(", line {}", index + 1)).unwrap_or_default();
+    format!("{}{line}: {message}", Inert(path.display()))
 }
 
 /// Replaces a file in one step: after a crash it holds either the old or the new content.

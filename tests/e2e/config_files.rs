@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kesbox_harness::{Node, Run, tool};
+use kesbox_harness::{Method, Node, Pki, Run, tool};
 use serde_json::json;
 
 /// What the server says of the configuration with these lines added.
@@ -21,6 +21,10 @@ fn a_mistake_is_named_with_its_line() {
     for (added, expected) in [
         ("policy:\n  app:\n    denny: [/v1/*]", ["config.yml", "denny", "line 3"]),
         ("policy:\n  app:\n    deny: [/a]\n    deny: [/b]", ["config.yml", "deny", "line 4"]),
+        ("policy:\n  app:\n    deny:\n    - /v1/key/ a", ["config.yml", "contains ' '", "line 4"]),
+        ("audit: {budget: 1000}", ["config.yml", "audit.budget", "1MiB"]),
+        ("audit: {checkpoint: 1h}", ["config.yml", "audit.checkpoint", "5m"]),
+        (&format!("keys: {}", "[".repeat(100_000)), ["config.yml", "limit", "line 1"]),
         ("log:\u{a0}{error: on}", ["config.yml", "no-break space", "line 1"]),
         ("cache: {expiry: {any: 10}}", ["config.yml", "not a duration", "line 1"]),
         ("log:\n  error: ${KESBOX_UNSET}", ["KESBOX_UNSET", "not set", "line 2"]),
@@ -54,6 +58,28 @@ fn the_sample_forms_of_kes_and_windows_editors_are_read() {
     }
     node.init().start().root_client().create_key("k");
     node.client(&app).get("/v1/status").ok();
+}
+
+#[test]
+fn no_authority_is_dropped_in_silence_or_kept_by_a_backup_file() {
+    let (mut node, removed) = (Node::configured(), Pki::create());
+    let [own, other, old] = [&*node.pki, &Pki::create(), &removed]
+        .map(|pki| fs::read_to_string(pki.ca_file()).unwrap());
+    fs::create_dir(node.path("cas")).unwrap();
+    node.set("tls.ca", "cas").init();
+    let lines = other.lines().count();
+    for (joined, line) in
+        [(format!("{other}  {own}"), lines + 1), (other.trim().to_owned() + &own, lines)]
+    {
+        fs::write(node.path("cas/all.crt"), joined).unwrap();
+        let error = node.local(&["server"]).fails();
+        assert!(error.contains(&format!("all.crt: line {line}: ")), "{error}");
+    }
+
+    fs::write(node.path("cas/all.crt"), format!("\u{feff}{other}\u{feff}{own}#{old}")).unwrap();
+    fs::write(node.path("cas/all.crt~"), old).unwrap();
+    node.start().root_client().create_key("k");
+    assert!(node.client(&removed.client()).try_send(Method::GET, "/version", "").is_err());
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! The folder that people edit: `manifest.yaml` and `policies/NAME.yaml`, or the same in JSON.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -17,7 +16,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::config::scalar::read_yaml;
-use crate::files::{self, Access};
+use crate::files::{self, Access, is_leftover, place};
 use crate::inert::Inert;
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
@@ -164,7 +163,7 @@ fn policy_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
     for entry in fs::read_dir(folder).with_context(|| unreadable(folder))? {
         let entry = entry.with_context(|| unreadable(folder))?;
         let (path, file_name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
-        if is_leftover(&file_name.to_ascii_lowercase()) {
+        if is_leftover(&file_name) {
             continue;
         }
         let shown = Inert(path.display()).to_string();
@@ -185,30 +184,4 @@ fn policy_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
         );
     }
     Ok(paths)
-}
-
-/// What editors, merge tools and file managers leave behind, and notes for people.
-fn is_leftover(name: &str) -> bool {
-    const ENDINGS: [&str; 9] =
-        ["~", ".swp", ".swo", ".bak", ".old", ".orig", ".rej", ".tmp", ".md"];
-    name.starts_with(['.', '#', '~'])
-        || ENDINGS.iter().any(|ending| name.ends_with(ending))
-        || matches!(name, "thumbs.db" | "desktop.ini" | "readme" | "readme.txt" | "__macosx")
-}
-
-/// Puts the file before a message, and the first line on which `text` stands as a whole value.
-fn place(path: &Path, text: Option<&str>, message: impl Display) -> String {
-    let is_edge = |c: char| c.is_whitespace() || "\"'[]{},:".contains(c);
-    let line = text.map(str::to_lowercase).and_then(|text| {
-        let content = files::read_text(path, MAX_UNPACKED_SIZE).ok()?.to_lowercase();
-        content.lines().position(|line| {
-            !line.trim_start().starts_with('#')
-                && line.match_indices(&text).any(|(start, _)| {
-                    line[..start].chars().next_back().is_none_or(is_edge)
-                        && line[start + text.len()..].chars().next().is_none_or(is_edge)
-                })
-        })
-    });
-    let line = line.map(|index| format!(", line {}", index + 1)).unwrap_or_default();
-    format!("{}{line}: {message}", Inert(path.display()))
 }

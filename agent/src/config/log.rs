@@ -39,13 +39,14 @@ impl Section {
 }
 
 impl AuditSection {
-    pub(super) fn settings(self) -> AuditSettings {
+    pub(super) fn settings(self) -> anyhow::Result<AuditSettings> {
         let defaults = AuditSettings::default();
         let interval = duration(self.checkpoint).filter(|interval| !interval.is_zero());
         AuditSettings {
             budget: self.budget.map_or(defaults.budget, |Scalar(size)| size.as_u64()),
             checkpoint_interval: interval.unwrap_or(defaults.checkpoint_interval),
         }
+        .checked()
     }
 }
 

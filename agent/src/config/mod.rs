@@ -16,7 +16,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use kesbox_keystore::hsm::HsmSettings;
 use kesbox_keystore::{CacheSettings, StoreSettings};
 use kesbox_policy::{Identity, PolicySource, Quoted, Rules, is_valid_name};
@@ -94,8 +94,9 @@ impl Config {
 
     /// The rules of the inline policies. With none, only root is served.
     pub fn inline_rules(&self) -> Result<Rules> {
-        Rules::new(self.root()?, self.policies.clone())
-            .with_context(|| self.path.display().to_string())
+        Rules::new(self.root()?, self.policies.clone()).map_err(|error| {
+            anyhow!(files::place(&self.path, error.fault.text().as_deref(), error))
+        })
     }
 
     /// What is accepted, as in KES, but is unlikely to be meant.
@@ -194,7 +195,7 @@ impl File {
             bundles: self.bundles.map(|bundles| bundles.settings(base)).transpose()?,
             policies,
             keys,
-            audit: self.audit.unwrap_or_default().settings(),
+            audit: self.audit.unwrap_or_default().settings()?,
             log: self.log.unwrap_or_default().settings(),
             root: self.admin.and_then(|admin| admin.identity).map(Scalar::into_inner),
             tls: self.tls,

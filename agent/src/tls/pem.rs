@@ -21,10 +21,19 @@ pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 pub fn parse_certificates(text: &str) -> Result<Vec<CertificateDer<'static>>> {
+    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+    // Files that were joined bring their byte-order marks along.
+    let text = text.replace('\u{feff}', "");
+    // The parser would pass over such a certificate in silence.
+    let is_displaced =
+        |line: &str| line.contains(BEGIN) && !line.starts_with('#') && !line.starts_with(BEGIN);
+    if let Some(index) = text.lines().position(is_displaced) {
+        bail!("line {}: {BEGIN} must begin its line; remove or move what is before it", index + 1);
+    }
     let certificates = CertificateDer::pem_slice_iter(text.as_bytes())
         .collect::<Result<Vec<_>, _>>()
         .map_err(|_| anyhow!("a PEM block is damaged or cut short; copy the file again"))?;
-    ensure!(!certificates.is_empty(), "no line reads -----BEGIN CERTIFICATE-----");
+    ensure!(!certificates.is_empty(), "no line reads {BEGIN}");
     Ok(certificates)
 }
 
@@ -36,8 +45,8 @@ pub fn read_authorities(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let mut paths = Vec::new();
     for entry in path.read_dir().with_context(|| format!("cannot read {}", path.display()))? {
         let entry = entry?;
-        // Kubernetes keeps its own hidden entries beside the files that it mounts.
-        if !entry.file_name().as_encoded_bytes().starts_with(b".") && !entry.path().is_dir() {
+        // An editor's backup may still hold the very authority that was just removed.
+        if !files::is_leftover(&entry.file_name().to_string_lossy()) && !entry.path().is_dir() {
             paths.push(entry.path());
         }
     }

@@ -39,6 +39,17 @@ pub struct AuditSettings {
     pub checkpoint_interval: Duration,
 }
 
+impl AuditSettings {
+    pub fn checked(self) -> Result<Self> {
+        ensure!(self.budget >= SMALLEST_BUDGET, "audit.budget must be 1MiB or more");
+        ensure!(
+            self.checkpoint_interval <= LONGEST_CHECKPOINT_INTERVAL,
+            "audit.checkpoint must be 5m or less"
+        );
+        Ok(self)
+    }
+}
+
 impl Default for AuditSettings {
     fn default() -> Self {
         Self { budget: 1024 * MIB, checkpoint_interval: Duration::from_secs(10) }
@@ -92,11 +103,6 @@ impl AuditLog {
         settings: AuditSettings,
         signer: impl CheckpointSigner,
     ) -> Result<Self> {
-        ensure!(settings.budget >= SMALLEST_BUDGET, "the audit log's budget must be 1 MiB or more");
-        ensure!(
-            settings.checkpoint_interval <= LONGEST_CHECKPOINT_INTERVAL,
-            "audit checkpoints must be at most 5 minutes apart"
-        );
         let claim = claim(state)?;
         let changes = ChangeLog::open(state)?;
         let chains = Arc::new(Chains::open(state, &changes, settings.budget, claim)?);
