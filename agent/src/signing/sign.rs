@@ -31,9 +31,10 @@ impl<'a> SigningRequest<'a> {
             Role::Primary => {}
             Role::Secondary => {
                 trust.verify_primary(bundle, Expected { kind: &manifest.kind, fleet: None })?;
-                let holder = trust.signer(signer.name()).and_then(|signer| signer.holder.as_ref());
                 ensure!(
-                    holder.is_none_or(|holder| person(holder) != person(&manifest.author)),
+                    !trust
+                        .signer(signer.name())
+                        .is_some_and(|own| own.is_held_by(&manifest.author)),
                     "{} wrote this change and cannot approve it; ask another secondary signer",
                     Quoted(&manifest.author)
                 );
@@ -80,8 +81,4 @@ impl<'a> TrustedKey<'a> {
         let signature = Signature { signer: name.to_owned(), key_version, signature };
         Ok(bundle.with_signature(self.signer.role(), signature))
     }
-}
-
-fn person(name: &str) -> String {
-    name.to_lowercase().split_whitespace().collect()
 }

@@ -67,6 +67,13 @@ impl Default for TrustFile {
     }
 }
 
+impl Signer {
+    /// Whether the holder is this person, whatever the letter case and the spaces.
+    pub fn is_held_by(&self, name: &str) -> bool {
+        self.holder.as_deref().is_some_and(|holder| person(holder) == person(name))
+    }
+}
+
 impl TrustFile {
     pub(super) fn check(&self) -> Result<(), TrustError> {
         if !self.require_both {
@@ -88,8 +95,7 @@ impl TrustFile {
                 if holder.trim().is_empty() || !is_plain_text(holder) {
                     return Err(TrustError::Holder(holder.clone()));
                 }
-                let person = holder.to_lowercase().split_whitespace().collect();
-                holders.claim(person, role, name, TrustError::HolderInBothRoles)?;
+                holders.claim(person(holder), role, name, TrustError::HolderInBothRoles)?;
             }
         }
         // A misspelt name would leave the old key trusted.
@@ -99,6 +105,10 @@ impl TrustFile {
             None => Ok(()),
         }
     }
+}
+
+fn person(name: &str) -> String {
+    name.to_lowercase().split_whitespace().collect()
 }
 
 /// The first signer seen with each key or holder.
