@@ -64,6 +64,22 @@ pub(crate) fn canonical_rule(rule: &str) -> String {
     if rule.starts_with("/v1/identity/") { rule.to_ascii_lowercase() } else { rule.to_owned() }
 }
 
+/// Refuses a deny rule that looks like a list, a variable or a regular expression. Taken as a glob
+/// it would match nothing, and so leave open what it was meant to close.
+pub(crate) fn check_denial(rule: &str) -> Result<(), RuleFault> {
+    let mut depth = 0;
+    for c in rule.chars() {
+        match c {
+            '[' | '{' => depth += 1,
+            ']' | '}' => depth -= 1,
+            '/' | '*' | '?' | '_' | '-' => {}
+            _ if depth > 0 || c.is_ascii_alphanumeric() => {}
+            _ => return Err(RuleFault::Character(c)),
+        }
+    }
+    Ok(())
+}
+
 impl Pattern {
     /// Compiles a rule in its canonical spelling.
     pub(crate) fn new(rule: &str, globs: &mut Globs) -> Result<Self, RuleFault> {

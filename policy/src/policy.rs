@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::identity::Identity;
 use crate::operation::{Grant, Operation};
-use crate::pattern::{Globs, Pattern, RuleFault, canonical_rule};
+use crate::pattern::{Globs, Pattern, RuleFault, canonical_rule, check_denial};
 use crate::text::{MAX_TEXT_LENGTH, Quoted, is_plain_text, is_valid_name};
 
 /// The most policies in one configuration or bundle.
@@ -52,6 +52,9 @@ pub enum PolicyFault {
     Rule { rule: String, fault: RuleFault },
     #[error("{} is not an identity; `kesbox identity of CERTIFICATE` prints one", Quoted(.0))]
     Identity(String),
+    /// The text is not shown, since it is a client's whole secret.
+    #[error("an API key stands among the identities; `kesbox identity of KEY` prints its identity")]
+    ApiKey(String),
     #[error("identity {identity} is also in policy {}; it can have only one", Quoted(.other))]
     IdentityInTwoPolicies { identity: Identity, other: String },
     #[error("identity {0} is the root identity, which cannot have a policy")]
@@ -118,6 +121,7 @@ impl PolicyFault {
         match self {
             Self::Rule { rule: text, .. }
             | Self::Identity(text)
+            | Self::ApiKey(text)
             | Self::LabelWithoutIdentity(text)
             | Self::Label(text) => Some(text.clone()),
             Self::IdentityInTwoPolicies { identity, .. } | Self::RootHasPolicy(identity) => {
@@ -195,6 +199,9 @@ impl Policy {
             rules.iter().map(compile_one).collect()
         };
         let deny = compile("deny", &source.deny)?;
+        for rule in &source.deny {
+            check_denial(rule).map_err(|fault| PolicyFault::Rule { rule: rule.clone(), fault })?;
+        }
         let mut allow = compile("allow", &source.allow)?;
         for (rule, text) in allow.iter_mut().zip(&source.allow) {
             rule.pattern.retain_routes(|operation| match operation.grant() {
@@ -236,7 +243,8 @@ fn first_match<'a>(rules: &'a [Rule], operation: Operation, argument: &str) -> O
 
 fn check_identities(source: &PolicySource) -> Result<(), PolicyFault> {
     if let Some(text) = source.identities.iter().find(|text| !is_valid_name(text) && *text != "_") {
-        return Err(PolicyFault::Identity(text.clone()));
+        let fault = if text.contains("kes:") { PolicyFault::ApiKey } else { PolicyFault::Identity };
+        return Err(fault(text.clone()));
     }
     for (identity, label) in &source.labels {
         if source.identities.binary_search(identity).is_err() {

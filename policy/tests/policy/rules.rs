@@ -113,6 +113,9 @@ fn a_malformed_rule_is_refused_with_its_reason() {
         ("/v1/key/delete/\u{200b}*", RuleFault::Character('\u{200b}')),
         ("/v1/key/delete/my\u{2011}key", RuleFault::Character('\u{2011}')),
         ("/v1/key/delete/\\*", RuleFault::Character('\\')),
+        ("/v1/key/delete/a*,/v1/key/import/a*", RuleFault::Character(',')),
+        ("/v1/key/{delete,import}/${APP}", RuleFault::Character('$')),
+        ("/v1/key/delete/.*", RuleFault::Character('.')),
         ("v1/key/delete/*", RuleFault::Start),
         ("", RuleFault::Start),
         ("/v1/**/secret", RuleFault::DoubleStar),
@@ -126,6 +129,13 @@ fn a_malformed_rule_is_refused_with_its_reason() {
         let found = fault(source(&[], &[rule], &[]));
         assert!(matches!(found, PolicyFault::Rule { fault: RuleFault::Glob(_), .. }), "{found}");
     }
+}
+
+#[test]
+fn an_api_key_given_as_an_identity_is_refused_and_not_repeated() {
+    let identities = vec!["kes:v1:AKN3ce3/85M1IQzMmQyklJ/8zCvbY1ZKtjZK90M/CuQk".into()];
+    let message = fault(PolicySource { identities, ..Default::default() }).to_string();
+    assert!(message.contains("API key") && !message.contains("AKN3"), "{message}");
 }
 
 #[test]
