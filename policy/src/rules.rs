@@ -141,6 +141,14 @@ impl Rules {
         self.policies.by_identity.keys().copied().chain(self.root).collect()
     }
 
+    /// Every policy's [warnings](Policy::warnings), each after the policy's name.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.policies().flat_map(|policy| {
+            let warnings = policy.warnings().into_iter();
+            warnings.map(move |warning| format!("policy {}: {warning}", policy.name()))
+        })
+    }
+
     /// The signed bundle that these rules come from.
     pub fn bundle(&self) -> Option<&Digest> {
         match &self.origin {

@@ -154,12 +154,13 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
 }
 
 fn policy(config: &Config) -> Result<Vec<Finding>> {
-    let warnings = config.warnings()?.into_iter().map(Warning);
+    let rules = config.inline_rules()?;
+    let warnings = config.warnings(&rules).into_iter().map(Warning);
     if let Some(bundles) = &config.bundles {
         return Ok(warnings.chain([published_bundle(bundles)?]).collect());
     }
     ensure!(
-        !config.inline_rules()?.identities().is_empty(),
+        !rules.identities().is_empty(),
         "admin.identity is no identity and there are no policies, so nobody is served; \
          set `bundles`"
     );

@@ -16,7 +16,7 @@ pub enum PolicyCommand {
     Info(OnePolicy),
     /// Print a policy's rules
     Show(OnePolicy),
-    /// Say which rule of a bundle or configuration decides a request
+    /// Say which rule of a bundle or its sources decides a request
     Explain(super::explain::Explain),
 }
 

@@ -99,11 +99,12 @@ impl Config {
         })
     }
 
-    /// What is accepted, as in KES, but is unlikely to be meant.
-    pub fn warnings(&self) -> Result<Vec<String>> {
-        let (rules, mut warnings) = (self.inline_rules()?, Vec::new());
+    /// What is accepted, as in KES, but is unlikely to be meant. `rules` are its
+    /// [`inline_rules`](Self::inline_rules).
+    pub fn warnings(&self, rules: &Rules) -> Vec<String> {
+        let mut warnings = Vec::new();
         let is_meant = matches!(self.root.as_deref().map(str::trim), Some("disabled" | "_"));
-        if self.root()?.is_none() && !is_meant {
+        if rules.root().is_none() && !is_meant {
             // The value is not shown, since it may be an API key.
             warnings.push(
                 "admin.identity is not 64 hexadecimal digits, so nobody is root; set it to what \
@@ -111,11 +112,8 @@ impl Config {
                     .to_owned(),
             );
         }
-        for policy in rules.policies() {
-            let name = policy.name();
-            warnings.extend(policy.warnings().iter().map(|text| format!("policy {name}: {text}")));
-        }
-        Ok(warnings)
+        warnings.extend(rules.warnings());
+        warnings
     }
 }
 

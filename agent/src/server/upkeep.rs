@@ -17,9 +17,6 @@ use crate::tls::EXPIRY_WARNING;
 /// Follows each load of the configuration.
 pub(super) async fn apply(node: &Arc<Node>, config: &Config) {
     warn_of_expiry(node);
-    for warning in config.warnings().into_iter().flatten() {
-        tracing::warn!("{warning}");
-    }
     let owner = config.root().ok().flatten().map(|root| root.to_string());
     let creating = tokio::spawn(create_declared(node.clone(), config.keys.clone(), owner));
     // They are there for the first request, unless the HSM or the store is down.

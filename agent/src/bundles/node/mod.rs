@@ -74,9 +74,11 @@ impl Plan {
     }
 
     fn after(fleet: Option<&str>, config: &Config) -> Result<Self> {
+        let rules = config.inline_rules()?;
+        config.warnings(&rules).iter().for_each(|warning| tracing::warn!("{warning}"));
         let Some(bundles) = &config.bundles else {
             ensure!(fleet.is_none(), inline::SUPERSEDED);
-            return Ok(Self(Wanted::Inline(config.inline_rules()?)));
+            return Ok(Self(Wanted::Inline(rules)));
         };
         ensure!(
             fleet.is_none_or(|fleet| fleet == bundles.fleet),

@@ -84,10 +84,6 @@ impl Review {
         if broken > 0 {
             failures.push(format!("{} broken", counted(broken as u64, "case is", "cases are")));
         }
-        let warnings = sides.after.policies().flat_map(|policy| {
-            let warnings = policy.warnings().into_iter();
-            warnings.map(move |warning| format!("policy {}: {warning}", policy.name()))
-        });
         let manifest = candidate.manifest();
         let purged_before = active.iter().flat_map(|active| &active.manifest().purge);
         Ok(Self {
@@ -103,7 +99,7 @@ impl Review {
             policies: changes::policies(&sides),
             cases,
             traffic: evidence.traffic.map(replay).transpose()?,
-            warnings: warnings.collect(),
+            warnings: sides.after.warnings().collect(),
         })
     }
 
