@@ -15,8 +15,8 @@ mod text;
 mod trust;
 
 pub use bundle::{
-    BundleError, Candidate, Expected, MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE, Manifest,
-    PartlySignedBundle, Succession, Unblock, UnverifiedBundle, VerifiedBundle,
+    BundleError, Candidate, Endorsement, Expected, MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE, Manifest,
+    Succession, Unblock, UnverifiedBundle, VerifiedBundle,
 };
 pub use compare::{Access, access_gained};
 pub use identity::{Digest, Identity, NotAHash};
@@ -27,7 +27,7 @@ pub use policy::{
     PolicyFault, PolicySource, Warning,
 };
 pub use rules::{Permit, Refusal, Rules};
-pub use text::{MAX_NAME_LENGTH, MAX_TEXT_LENGTH, Quoted, is_valid_name, listing_prefix};
+pub use text::{MAX_TEXT_LENGTH, Quoted, is_valid_name, listing_prefix};
 pub use trust::{
     Attestation, KeyVersion, MAX_TRUST_SIZE, PublicKey, Role, Signature, SignatureFault, Signer,
     Trust, TrustError, TrustFile,

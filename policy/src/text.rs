@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// The longest key name, policy name or fleet name.
-pub const MAX_NAME_LENGTH: usize = 80;
+const MAX_NAME_LENGTH: usize = 80;
 
 /// The longest label, author, ticket or other free text, in bytes.
 pub const MAX_TEXT_LENGTH: usize = 256;

@@ -101,11 +101,11 @@ fn pushes_that_never_end_are_turned_away_and_not_queued() {
             let mut frames = Frames::connect(node, stranger);
             (0..STREAMS).for_each(|_| _ = frames.unfinished_request("PUT", "/v1/bundle/push", 400));
             frames.send().unwrap();
-            assert!(answered(&mut frames, STREAMS - 2));
+            assert!(answered(&mut frames, STREAMS));
             frames
         };
         let held: Vec<_> = (0..16).map(start).collect();
-        assert!(node.metric(r#"kesbox_requests_total{route="/v1/bundle/push",code="429"}"#) > 0.0);
+        assert!(node.metric(r#"kesbox_requests_total{route="/v1/bundle/push",code="403"}"#) > 0.0);
         let permitted = node.root_client().send(Method::PUT, "/v1/bundle/push", "no bundle");
         assert_eq!(permitted.status, 400, "{}", permitted.text);
         held

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kesbox_policy::{Identity, Operation};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::Url;
-use reqwest::header::ACCEPT;
+use reqwest::header::{ACCEPT, HeaderMap};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -46,6 +46,7 @@ pub struct Client {
     http: reqwest::blocking::Client,
     servers: Vec<Url>,
     identity: Identity,
+    headers: HeaderMap,
 }
 
 impl Client {
@@ -57,13 +58,19 @@ impl Client {
             .no_proxy()
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(None);
-        Ok(Self { http: http.build()?, servers, identity })
+        Ok(Self { http: http.build()?, servers, identity, headers: HeaderMap::new() })
     }
 
     /// One client for each server, with its address, for what must reach all of them.
     pub fn each_server(&self) -> impl Iterator<Item = (String, Self)> {
         let only = |server: &Url| Self { servers: vec![server.clone()], ..self.clone() };
         self.servers.iter().map(move |server| (address_of(server), only(server)))
+    }
+
+    /// The same client, sending this header with each request.
+    pub fn with_header(mut self, name: &'static str, value: &str) -> Result<Self> {
+        self.headers.insert(name, value.parse()?);
+        Ok(self)
     }
 
     pub fn identity(&self) -> Identity {
@@ -119,7 +126,11 @@ impl Client {
             let url = server.join(path)?;
             // URLs fold `.` and `..` away, which would turn the request into another one.
             ensure!(url.path() == path, "`.` and `..` are not valid names");
-            let mut request = self.http.request(method.clone(), url).body(body.clone());
+            let mut request = self
+                .http
+                .request(method.clone(), url)
+                .headers(self.headers.clone())
+                .body(body.clone());
             if let Some(timeout) = timeout {
                 request = request.timeout(timeout);
             }

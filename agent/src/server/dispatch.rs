@@ -91,7 +91,8 @@ impl<'a> Exchange<'a> {
             Ok(permit) => permit,
             Err(refusal) if operation == Operation::BundlePush => {
                 self.rule = refusal.rule();
-                let rescue = Box::pin(handlers::bundles::rescue(node, *identity, body));
+                let rescue =
+                    Box::pin(handlers::bundles::rescue(connection, *identity, self.head, body));
                 let outcome = handlers::within(deadline, rescue).await;
                 return outcome.inspect(|_| self.rule = "the pushed bundle");
             }

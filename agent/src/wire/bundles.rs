@@ -4,6 +4,9 @@ use jiff::Timestamp;
 use kesbox_policy::{Attestation, Digest, Identity};
 use serde::{Deserialize, Serialize};
 
+/// In a push, the bundle's [`Endorsement`](kesbox_policy::Endorsement) as JSON.
+pub const ENDORSEMENT_HEADER: &str = "kesbox-endorsement";
+
 /// The `bundles` part of `/v1/node/status`. A `fault` is absent while all is well.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BundleStatus {

@@ -67,7 +67,7 @@ impl Candidate {
     }
 
     /// The text whose SHA-256 is the digest.
-    pub fn checksums(&self) -> &str {
+    pub(super) fn checksums(&self) -> &str {
         &self.0.checksums
     }
 

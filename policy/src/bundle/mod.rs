@@ -1,8 +1,7 @@
 //! Bundles: the one artifact that a node takes its rules from.
 //!
 //! A [`Candidate`] is content with a digest. An [`UnverifiedBundle`] adds whatever signatures an
-//! archive claims. Only a [`Trust`](crate::Trust) makes a [`PartlySignedBundle`] or a
-//! [`VerifiedBundle`] of it.
+//! archive claims. Only a [`Trust`](crate::Trust) makes a [`VerifiedBundle`] of it.
 
 mod archive;
 mod candidate;
@@ -18,7 +17,7 @@ pub use archive::{MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE};
 pub use candidate::Candidate;
 pub use error::BundleError;
 pub use manifest::{Manifest, Unblock};
-pub use verify::{Expected, PartlySignedBundle, Succession, VerifiedBundle};
+pub use verify::{Endorsement, Expected, Succession, VerifiedBundle};
 
 use crate::identity::Digest;
 use crate::trust::{Role, Signature};

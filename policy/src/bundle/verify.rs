@@ -2,10 +2,12 @@
 
 use std::cmp::Ordering;
 
+use serde::{Deserialize, Serialize};
+
 use super::{BundleError, Candidate, Manifest, UnverifiedBundle};
 use crate::identity::{Digest, Identity};
 use crate::rules::Rules;
-use crate::trust::{Attestation, Role, Trust};
+use crate::trust::{Attestation, Role, Signature, Trust};
 
 /// What the caller means to use a bundle for. Two people signed it for one purpose only.
 #[derive(Debug, Clone, Copy)]
@@ -15,13 +17,6 @@ pub struct Expected<'a> {
     pub fleet: Option<&'a str>,
 }
 
-/// A bundle whose primary signature is valid: what a secondary signer may sign.
-#[derive(Debug, Clone)]
-pub struct PartlySignedBundle {
-    bundle: UnverifiedBundle,
-    primary: Attestation,
-}
-
 /// A bundle of the expected kind and fleet that two different trusted signers have signed.
 #[derive(Debug, Clone)]
 pub struct VerifiedBundle {
@@ -29,6 +24,14 @@ pub struct VerifiedBundle {
     attestations: [Attestation; 2],
     /// Present for a policy bundle.
     rules: Option<Rules>,
+}
+
+/// A bundle's digest and signatures alone: enough to tell that its content is worth reading.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Endorsement {
+    digest: Digest,
+    primary: Signature,
+    secondary: Signature,
 }
 
 /// How an acceptable bundle relates to the last one accepted.
@@ -76,10 +79,10 @@ impl Trust {
         &self,
         bundle: &UnverifiedBundle,
         expected: Expected,
-    ) -> Result<PartlySignedBundle, BundleError> {
+    ) -> Result<Attestation, BundleError> {
         let primary = self.verify_signature(bundle, Role::Primary)?;
         expected.admit(bundle.candidate())?;
-        Ok(PartlySignedBundle { bundle: bundle.clone(), primary })
+        Ok(primary)
     }
 
     /// Checks one role's signature and nothing else.
@@ -95,6 +98,12 @@ impl Trust {
     pub fn reverify(&self, verified: &VerifiedBundle) -> Result<(), BundleError> {
         let bundle = &verified.bundle;
         self.attest_both(bundle, &bundle.candidate().recompute_digest()).map(drop)
+    }
+
+    /// Whether two trusted signers have signed that digest. It says nothing of any content.
+    pub fn accepts(&self, Endorsement { digest, primary, secondary }: &Endorsement) -> bool {
+        self.attest(Role::Primary, digest, primary).is_ok()
+            && self.attest(Role::Secondary, digest, secondary).is_ok()
     }
 
     fn attest_both(
@@ -126,13 +135,11 @@ impl Trust {
     }
 }
 
-impl PartlySignedBundle {
-    pub fn bundle(&self) -> &UnverifiedBundle {
-        &self.bundle
-    }
-
-    pub fn primary(&self) -> &Attestation {
-        &self.primary
+impl UnverifiedBundle {
+    /// `None` while a signature is missing.
+    pub fn endorsement(&self) -> Option<Endorsement> {
+        let [primary, secondary] = Role::BOTH.map(|role| self.signature(role).cloned());
+        Some(Endorsement { digest: *self.digest(), primary: primary?, secondary: secondary? })
     }
 }
 

@@ -53,7 +53,7 @@ fn no_signature_or_one_is_refused() {
     let second = SECONDARY.sign(Role::Secondary, &unsigned());
     assert_eq!(refusal(&first), BundleError::MissingSignature(Role::Secondary));
     assert_eq!(refusal(&second), BundleError::MissingSignature(Role::Primary));
-    assert_eq!(trust().verify_primary(&first, PROD).unwrap().primary().role, Role::Primary);
+    assert_eq!(trust().verify_primary(&first, PROD).unwrap().role, Role::Primary);
     assert_eq!(trust().verify_primary(&second, PROD).unwrap_err(), refusal(&second));
 }
 

@@ -3,12 +3,15 @@
 use std::collections::HashMap;
 use std::fs;
 
-use kesbox_harness::{Fleet, Load, Method, Minio, Run, WebServer, eventually};
+use kesbox::bundles::read_bundle;
+use kesbox::wire::ENDORSEMENT_HEADER;
+use kesbox_harness::{Bundle, Client, Fleet, Load, Method, Minio, Run, WebServer, eventually};
 use kesbox_policy::Identity;
 use serde_json::{Value, json};
 
 use super::site::*;
 use super::sources::assert_has;
+use crate::frames::{Frames, HEADERS};
 
 #[test]
 fn with_no_bundle_a_node_refuses_everything_until_one_is_published() {
@@ -158,6 +161,32 @@ fn a_bundle_may_be_pushed_by_whom_it_permits_itself() {
         .send(Method::POST, "/v1/bundle/push", "junk")
         .is_error(403, PROHIBITED);
     site.push(&site.operator, &third).succeeds();
+    assert_eq!(usable(&site.node.client(&site.app)), ["b"]);
+}
+
+#[test]
+fn strangers_who_never_finish_their_pushes_do_not_keep_out_a_rescue() {
+    let (site, _) = Site::running();
+    let locks_everyone_out = site.fleet.signed(&Fleet::manifest(2, "disabled"), json!({}));
+    site.push(&site.operator, &locks_everyone_out).succeeds();
+    let stranger = site.node.pki.client();
+    let mut frames = Frames::connect(&site.node, &stranger);
+    (0..10).for_each(|_| _ = frames.unfinished_request("PUT", "/v1/bundle/push", 0));
+    frames.send().unwrap();
+    while frames.receive().unwrap().kind != HEADERS {}
+
+    let rescue = site.signed(3, "b");
+    let push = |client: Client, endorsed: &Bundle| {
+        let endorsement = read_bundle(&endorsed.file).unwrap().endorsement();
+        let request = client.request(Method::PUT, "/v1/bundle/push");
+        let request = request.header(ENDORSEMENT_HEADER, json!(endorsement).to_string());
+        request.body(fs::read(&rescue.file).unwrap()).send().unwrap().status()
+    };
+    let other_signers = Fleet::create();
+    let foreign = other_signers.signed(&site.manifest(3), site.policies("b"));
+    assert_eq!(push(site.node.client(&site.operator), &foreign), 403);
+    assert_eq!(push(site.node.client(&stranger), &rescue), 403);
+    assert_eq!(push(site.node.client(&site.operator), &rescue), 200);
     assert_eq!(usable(&site.node.client(&site.app)), ["b"]);
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use kesbox_policy::{Trust, VerifiedBundle};
+use kesbox_policy::{Endorsement, Trust, VerifiedBundle};
 use parking_lot::Mutex;
 
 use super::fleet::Fleet;
@@ -21,6 +21,8 @@ pub struct Report {
     not_serving: Option<String>,
     status: Option<BundleStatus>,
     active: Option<(Arc<Active>, Arc<Trust>)>,
+    /// The trust in force, and the one that waits for a bundle.
+    trusts: Vec<Arc<Trust>>,
     reverified_at: Mutex<Option<Instant>>,
 }
 
@@ -53,6 +55,11 @@ impl Report {
 
     pub fn active(&self) -> Option<&VerifiedBundle> {
         self.active.as_ref().map(|(active, _)| &active.verified)
+    }
+
+    /// Whether a bundle with these signatures could verify here.
+    pub fn trusts(&self, endorsement: &Endorsement) -> bool {
+        self.trusts.iter().any(|trust| trust.accepts(endorsement))
     }
 
     /// Whether the node has rules, and its bundle's files and signatures still verify.
@@ -94,7 +101,8 @@ impl Report {
             trust_changes: health.trust_changes,
         };
         let active = fleet.active.clone().map(|active| (active, fleet.trust.clone()));
-        Self { not_serving, status: Some(status), active, reverified_at: Mutex::default() }
+        let trusts = [&fleet.trust].into_iter().chain(&fleet.waiting_trust).cloned().collect();
+        Self { not_serving, status: Some(status), active, trusts, reverified_at: Mutex::default() }
     }
 }
 

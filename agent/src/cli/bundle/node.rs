@@ -9,7 +9,7 @@ use crate::bundles::read_bundle;
 use crate::cli::output::print_line;
 use crate::client::ConnectionArgs;
 use crate::files::{self, Access};
-use crate::wire::LoadedBundle;
+use crate::wire::{ENDORSEMENT_HEADER, LoadedBundle};
 
 #[derive(clap::Args)]
 pub struct Push {
@@ -32,9 +32,11 @@ pub struct Download {
 
 impl Push {
     pub fn run(self) -> Result<()> {
-        let archive = read_bundle(&self.bundle)?.to_archive();
+        let bundle = read_bundle(&self.bundle)?;
+        let endorsement = serde_json::to_string(&bundle.endorsement())?;
+        let client = self.connection.connect()?.with_header(ENDORSEMENT_HEADER, &endorsement)?;
         let LoadedBundle { digest, version, .. } =
-            self.connection.connect()?.post_bytes(Operation::BundlePush.path(), archive)?;
+            client.post_bytes(Operation::BundlePush.path(), bundle.to_archive())?;
         print_line(format_args!("Version {version}, {digest}, is active."))?;
         print_line("The fleet's other nodes take it from the key store.")
     }

@@ -1,8 +1,8 @@
 //! Pushing and downloading bundles, and blocking identities.
 
-use std::sync::Arc;
-
+use anyhow::{Context, ensure};
 use http::StatusCode;
+use http::request::Parts;
 use kesbox_policy::{BundleError, Identity, MAX_ARCHIVE_SIZE};
 use tokio::sync::Semaphore;
 
@@ -11,7 +11,8 @@ use crate::bundles::node::{NotSigned, Source};
 use crate::server::error::{ApiError, Result};
 use crate::server::node::Node;
 use crate::server::reply;
-use crate::server::transport::RequestBody;
+use crate::server::transport::{Connection, RequestBody};
+use crate::wire::ENDORSEMENT_HEADER;
 
 /// Bounds the memory and time that callers whom no rule vouches for can take. Nobody waits for
 /// a turn, since each waiting request would hold its headers.
@@ -27,13 +28,13 @@ pub(super) async fn push(call: &mut Call<'_>) -> Result {
 /// A push that the active rules refuse. It succeeds only if the doubly signed bundle itself permits
 /// the caller, who otherwise learns nothing; the reason goes to the log.
 pub(in crate::server) async fn rescue(
-    node: &Arc<Node>,
+    connection: &Connection,
     caller: Identity,
+    head: &Parts,
     body: &mut RequestBody,
 ) -> Result {
-    if node.governor.report().status().is_none() {
-        return Err(ApiError::PROHIBITED.because(NotSigned));
-    }
+    let node = &connection.core.node;
+    require_endorsement(connection, head).map_err(|why| ApiError::PROHIBITED.because(why))?;
     let turn = RESCUES.try_acquire().map_err(|_| {
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "other pushes are in progress; try again")
     })?;
@@ -60,6 +61,19 @@ pub(super) async fn block(call: &Call<'_>) -> Result {
     let (governor, by) = (call.node().governor.clone(), *call.permit.identity());
     let blocking = detached(call.node(), async move { governor.block(identity, by).await });
     Ok(reply::json(&blocking.await.map_err(rejection)?))
+}
+
+/// Strangers get no turn, or their slow bodies would keep out the one push that mends a lock-out.
+fn require_endorsement(connection: &Connection, head: &Parts) -> anyhow::Result<()> {
+    let report = connection.core.node.governor.report();
+    ensure!(report.status().is_some(), NotSigned);
+    let shown = (head.headers.get(ENDORSEMENT_HEADER))
+        .and_then(|json| serde_json::from_slice(json.as_bytes()).ok())
+        .context("no rule lets this identity push, and it shows no pair of signatures")?;
+    // So checking signatures costs us little more than the handshakes do.
+    ensure!(!connection.has_tried_rescue.replace(true), "a connection gets one such push");
+    ensure!(report.trusts(&shown), "the trust file does not accept the signatures shown");
+    Ok(())
 }
 
 async fn read_archive(body: &mut RequestBody) -> anyhow::Result<Vec<u8>> {

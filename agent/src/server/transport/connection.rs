@@ -34,6 +34,7 @@ pub(in crate::server) struct Connection {
     pub(in crate::server) client: audit::Client,
     /// Set by each request, cleared by the idle check.
     pub(in crate::server) was_used: Cell<bool>,
+    pub(in crate::server) has_tried_rescue: Cell<bool>,
     /// A log stream holds a clone, and so keeps a quiet connection open.
     pub(in crate::server) streams: Arc<()>,
     /// Whether the rules named this identity when it connected.
@@ -72,6 +73,7 @@ async fn establish_and_serve(core: Rc<Core>, arrival: Arrival, address: IpAddr) 
         address,
         client: audit::Client::new(identity, address),
         was_used: Cell::new(false),
+        has_tried_rescue: Cell::new(false),
         streams: Arc::default(),
         is_known,
     });
