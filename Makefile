@@ -3,7 +3,7 @@
 export KESBOX_COMMIT := $(shell git rev-parse HEAD 2>/dev/null)
 TOOLS := $(HOME)/.cache/kesbox/tools/bin
 
-.PHONY: build run lint test bench build-tools test-tools
+.PHONY: build run lint test fuzz bench build-tools test-tools
 
 # With --workspace, the libraries are built once for this and for the benchmark.
 build: build-tools
@@ -15,7 +15,7 @@ run: build
 
 lint: test-tools
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --workspace --all-targets --locked --features kesbox-fuzz/libfuzzer-sys -- -D warnings
 	git grep -lzE '^(#!/.*\b(ba)?sh|# shellcheck shell=.*)$$' -- ':!*.md' ':!*.rs' \
 	  | xargs -0 shellcheck --external-sources
 	$(TOOLS)/ruff check --no-cache image
@@ -24,6 +24,9 @@ lint: test-tools
 
 test: test-tools
 	cargo test --workspace --locked
+
+fuzz: build-tools
+	tests/fuzz/run.sh $(FUZZ)
 
 bench: test-tools
 	cargo build --release --workspace --locked

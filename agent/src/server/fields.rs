@@ -11,14 +11,14 @@ use base64::engine::{GeneralPurposeConfig, Simd};
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-pub(super) const BULK_LIMIT: usize = 1000;
+pub const BULK_LIMIT: usize = 1000;
 
 pub(super) static BASE64: LazyLock<Simd> = LazyLock::new(|| {
     Simd::standard(GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true))
 });
 
 /// The named fields of one object, in the order of their names.
-pub(super) fn object<'a, T, const N: usize>(body: &'a [u8], names: [&str; N]) -> Option<[T; N]>
+pub fn object<'a, T, const N: usize>(body: &'a [u8], names: [&str; N]) -> Option<[T; N]>
 where
     T: Deserialize<'a> + Default,
 {
@@ -27,16 +27,13 @@ where
         .ok()
 }
 
-pub(super) enum BulkError {
+pub enum BulkError {
     Malformed,
     TooMany,
 }
 
 /// The named fields of each object in an array of at most [`BULK_LIMIT`].
-pub(super) fn array<const N: usize>(
-    body: &[u8],
-    names: [&str; N],
-) -> Result<Vec<[Binary; N]>, BulkError> {
+pub fn array<const N: usize>(body: &[u8], names: [&str; N]) -> Result<Vec<[Binary; N]>, BulkError> {
     let mut items = Vec::new();
     let outcome =
         serde_json::Deserializer::from_slice(body).deserialize_any(Array(names, &mut items));
@@ -49,7 +46,7 @@ pub(super) fn array<const N: usize>(
 
 /// Bytes, sent as base64 or as an array of numbers.
 #[derive(Default)]
-pub(super) struct Binary(pub(super) Vec<u8>);
+pub struct Binary(pub Vec<u8>);
 
 impl<'de> Deserialize<'de> for Binary {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -2,13 +2,15 @@
 
 mod dispatch;
 mod error;
-mod fields;
+#[doc(hidden)] // Public for tests/fuzz.
+pub mod fields;
 mod handlers;
 mod hsms;
 mod metrics;
 mod node;
 mod openapi;
-mod path;
+#[doc(hidden)] // Public for tests/fuzz.
+pub mod path;
 mod reload;
 mod reply;
 mod settle;

@@ -7,7 +7,7 @@ use kesbox_policy::Request;
 const REDIRECT_LIMIT: usize = 512;
 
 /// Where to redirect a path that has `//`, `.` or `..` parts, or lacks its route's final slash.
-pub(super) fn corrected(raw: &str) -> Option<String> {
+pub fn corrected(raw: &str) -> Option<String> {
     if raw.len() > REDIRECT_LIMIT {
         return None;
     }

@@ -5,6 +5,8 @@
 
 mod device;
 mod error;
+#[doc(hidden)]
+pub mod fuzzing;
 mod handle;
 mod iv_history;
 mod link;
