@@ -9,6 +9,7 @@ use serde::de::IgnoredAny;
 
 use super::scalar::{Period, Scalar, duration};
 use crate::files::{self, MIB};
+use crate::tls::pem::read_certificates;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -56,6 +57,13 @@ struct Expiry {
 }
 
 impl Section {
+    /// The files that [`Section::settings`] reads.
+    pub(super) fn files(&self, base: &Path) -> Vec<PathBuf> {
+        let tls = self.etcd.iter().flat_map(|etcd| &etcd.tls);
+        let paths = tls.flat_map(|tls| [&tls.ca].into_iter().chain(&tls.cert).chain(&tls.key));
+        paths.map(|Scalar(path)| base.join(path)).collect()
+    }
+
     pub(super) fn settings(self, base: &Path) -> Result<StoreSettings> {
         match (self.sqlite, self.etcd, self.of_kes) {
             (_, _, Some(_)) => bail!(
@@ -75,6 +83,10 @@ impl Section {
 
 impl EtcdTlsSection {
     fn read(self, base: &Path) -> Result<EtcdTls> {
+        // etcd's client would skip a damaged certificate in silence, and then trust nobody.
+        for Scalar(path) in [&self.ca].into_iter().chain(&self.cert) {
+            read_certificates(&base.join(path))?;
+        }
         let read = |Scalar(path)| files::read_text(&base.join(path), MIB).map(String::into_bytes);
         let identity = match (self.cert, self.key) {
             (Some(cert), Some(key)) => Some((read(cert)?, read(key)?.into())),

@@ -39,6 +39,8 @@ pub struct Config {
     /// The HSM, then `hsm.next` while the store moves to it.
     pub hsms: Vec<HsmSettings>,
     pub store: StoreSettings,
+    /// The certificates and key that `store` was read from.
+    pub store_files: Vec<PathBuf>,
     pub cache: CacheSettings,
     /// Without these, `policies` are in force.
     pub bundles: Option<BundleSettings>,
@@ -188,6 +190,7 @@ impl File {
             api: ApiSettings::new(self.api.unwrap_or_default())?,
             state: base.join(self.state.map_or("state".into(), |Scalar(state)| state)),
             hsms: hsm.settings(base)?,
+            store_files: self.keystore.files(base),
             store: self.keystore.settings(base)?,
             cache: self.cache.unwrap_or_default().settings(),
             bundles: self.bundles.map(|bundles| bundles.settings(base)).transpose()?,

@@ -29,7 +29,8 @@ type Stamp = Vec<[i64; 4]>;
 
 impl Reloader {
     pub(super) fn first_load(path: &Path, flags: Overrides) -> Result<(Self, Config)> {
-        let mut reloader = Self { path: path.to_owned(), flags, watched: Vec::new() };
+        let watched = vec![(path.to_owned(), Stamp::new())];
+        let mut reloader = Self { path: path.to_owned(), flags, watched };
         let config = reloader.read()?;
         Ok((reloader, config))
     }
@@ -72,12 +73,16 @@ impl Reloader {
     }
 
     fn read(&mut self) -> Result<Config> {
-        self.watched = vec![(self.path.clone(), stamp(&self.path))];
+        // If this fails, it may be for one of these files, so they stay watched.
+        self.watched.iter_mut().for_each(|(path, last)| *last = stamp(path));
         let config = Config::load(&self.path)?.overridden(&self.flags);
         let tls = config.tls()?;
-        for path in [tls.key, tls.cert].into_iter().chain(tls.client_ca) {
-            self.watched.push((path.clone(), stamp(&path)));
-        }
+        let paths = [self.path.clone(), tls.key, tls.cert].into_iter().chain(tls.client_ca);
+        let stamped = |path: PathBuf| {
+            let known = self.watched.iter().find(|(known, _)| *known == path);
+            known.cloned().unwrap_or_else(|| (path.clone(), stamp(&path)))
+        };
+        self.watched = paths.chain(config.store_files.clone()).map(stamped).collect();
         Ok(config)
     }
 
@@ -88,6 +93,7 @@ impl Reloader {
         let plan = node.governor.plan(&config)?;
         let change = Change::configuration(&config, settings.acceptor.authorities.as_deref())?;
         let replace = async {
+            node.keystore.renew_tls(&config.store).await?;
             node.hsms.replace(&config)?;
             node.keystore.set_hsms(node.hsms.handles());
             node.governor.apply(plan).await?;
@@ -103,7 +109,7 @@ impl Reloader {
         for (setting, is_same) in [
             ("address", config.address == started_with.address),
             ("state", config.state == started_with.state),
-            ("keystore", config.store == started_with.store),
+            ("keystore", config.store.to_string() == started_with.store.to_string()),
             ("audit", config.audit == started_with.audit),
         ] {
             if !is_same {

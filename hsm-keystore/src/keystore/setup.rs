@@ -134,6 +134,11 @@ impl Keystore {
     pub fn set_hsms(&self, hsms: Vec<Hsm>) {
         self.inner.keyring.replace(hsms);
     }
+
+    /// Takes up a reloaded configuration's certificates for etcd.
+    pub async fn renew_tls(&self, settings: &StoreSettings) -> Result<()> {
+        Ok(self.inner.store.renew_tls(settings).await?)
+    }
 }
 
 pub(super) async fn holds_anything(store: &Store) -> Result<bool> {

@@ -3,9 +3,11 @@
 use std::error::Error as _;
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwap;
 use etcd_client::{
     Certificate, Client, Compare, CompareOp, ConnectOptions, Error, GetOptions, GetResponse,
     Identity, KvClient, TlsOptions, Txn, TxnOp, TxnOpResponse, TxnResponse, WatchOptions,
@@ -49,10 +51,15 @@ pub struct EtcdTls {
 }
 
 pub struct Etcd {
-    /// A client for each member. A balancer would go on sending calls to one that has hung.
-    members: Vec<(String, Client)>,
+    cluster: Arc<ArcSwap<Cluster>>,
     preferred: AtomicUsize,
     prefix: String,
+}
+
+struct Cluster {
+    settings: EtcdSettings,
+    /// One for each endpoint. A balancer would go on sending calls to a member that has hung.
+    clients: Vec<Client>,
 }
 
 enum Fault {
@@ -63,20 +70,20 @@ enum Fault {
 
 impl Etcd {
     pub async fn new(settings: &EtcdSettings) -> Result<Self> {
-        if settings.endpoints.is_empty() {
-            return Err(StoreError::Misconfigured("keystore.etcd.endpoints is empty".into()));
-        }
-        let mut members = Vec::new();
-        for endpoint in &settings.endpoints {
-            let refuse =
-                |why| StoreError::Misconfigured(format!("etcd endpoint {endpoint}: {why}"));
-            let options = options_for(endpoint, settings.tls.as_ref()).map_err(refuse)?;
-            let client = Client::connect([endpoint], Some(options)).await;
-            members.push((endpoint.clone(), client.map_err(|error| refuse(describe(&error)))?));
-        }
+        let cluster = ArcSwap::from_pointee(Cluster::new(settings).await?).into();
         // The slash keeps the stores "a" and "ab" apart.
         let prefix = format!("{}/", settings.prefix.trim_end_matches('/'));
-        Ok(Self { members, preferred: 0.into(), prefix })
+        Ok(Self { cluster, preferred: 0.into(), prefix })
+    }
+
+    /// Calls in flight and watches keep their connections for as long as those last.
+    pub async fn renew_tls(&self, new: &EtcdSettings) -> Result<()> {
+        let old = &self.cluster.load_full().settings;
+        // The files for another cluster would lock this node out of its own.
+        if old.endpoints == new.endpoints && old.prefix == new.prefix && old.tls != new.tls {
+            self.cluster.store(Cluster::new(new).await?.into());
+        }
+        Ok(())
     }
 
     pub async fn read(&self, paths: Vec<String>) -> Result<Vec<Option<Vec<u8>>>> {
@@ -123,11 +130,11 @@ impl Etcd {
     /// Watches on every member, so that one which is cut off delays nothing. A watch starts from
     /// the present and yields on each connection, so compaction cannot make it miss a change.
     pub fn changes(&self, prefix: &str) -> BoxStream<'static, ()> {
-        let watches = self.members.iter().map(|(_, client)| {
-            let (client, key) = (client.clone(), self.key(prefix));
+        let watches = (0..self.cluster.load().clients.len()).map(|member| {
+            let (cluster, key) = (self.cluster.clone(), self.key(prefix));
             stream::unfold(None, move |watch| {
-                let (client, key) = (client.clone(), key.clone());
-                async move { Some(((), Some(next_event(client, key, watch).await))) }
+                let (cluster, key) = (cluster.clone(), key.clone());
+                async move { Some(((), Some(next_event(&cluster, member, key, watch).await))) }
             })
             .boxed()
         });
@@ -183,15 +190,15 @@ impl Etcd {
         ask: impl Fn(KvClient) -> Reply,
     ) -> std::result::Result<(T, bool), Fault> {
         let (started, first) = (Instant::now(), self.preferred.load(Relaxed));
-        let mut reasons = vec![String::new(); self.members.len()];
+        let Cluster { settings, clients } = &*self.cluster.load_full();
+        let mut reasons = vec![String::new(); clients.len()];
         let mut attempts = 0;
-        while attempts < self.members.len() || started.elapsed() < PATIENCE {
-            let index = (first + attempts) % self.members.len();
+        while attempts < clients.len() || started.elapsed() < PATIENCE {
+            let index = (first + attempts) % clients.len();
             if attempts > 0 && index == first {
                 sleep(PAUSE).await;
             }
-            let (endpoint, client) = &self.members[index];
-            let kv = client.kv_client().max_decoding_message_size(LARGEST_REPLY);
+            let kv = clients[index].kv_client().max_decoding_message_size(LARGEST_REPLY);
             let reason = match timeout(ATTEMPT, ask(kv)).await {
                 Ok(Ok(reply)) => {
                     self.preferred.store(index, Relaxed);
@@ -203,7 +210,7 @@ impl Etcd {
                 },
                 Err(_) => format!("no answer in {ATTEMPT:?}"),
             };
-            reasons[index] = format!("{endpoint}: {reason}");
+            reasons[index] = format!("{}: {reason}", settings.endpoints[index]);
             attempts += 1;
         }
         Err(Fault::Other(StoreError::Unreachable(reasons.join("; "))))
@@ -211,6 +218,23 @@ impl Etcd {
 
     fn key(&self, path: &str) -> Vec<u8> {
         format!("{}{path}", self.prefix).into_bytes()
+    }
+}
+
+impl Cluster {
+    async fn new(settings: &EtcdSettings) -> Result<Self> {
+        if settings.endpoints.is_empty() {
+            return Err(StoreError::Misconfigured("keystore.etcd.endpoints is empty".into()));
+        }
+        let mut clients = Vec::new();
+        for endpoint in &settings.endpoints {
+            let refuse =
+                |why| StoreError::Misconfigured(format!("etcd endpoint {endpoint}: {why}"));
+            let options = options_for(endpoint, settings.tls.as_ref()).map_err(refuse)?;
+            let client = Client::connect([endpoint], Some(options)).await;
+            clients.push(client.map_err(|error| refuse(describe(&error)))?);
+        }
+        Ok(Self { settings: settings.clone(), clients })
     }
 }
 
@@ -242,12 +266,14 @@ fn options_for(
 
 /// Waits for the next message, of which the first on a new watch is its confirmation.
 async fn next_event(
-    mut client: Client,
+    cluster: &ArcSwap<Cluster>,
+    member: usize,
     key: Vec<u8>,
     mut watch: Option<WatchStream>,
 ) -> WatchStream {
     loop {
         if watch.is_none() {
+            let mut client = cluster.load().clients[member].clone();
             let opening = client.watch(key.clone(), Some(WatchOptions::new().with_prefix()));
             watch = timeout(ATTEMPT, opening).await.ok().and_then(std::result::Result::ok);
         }

@@ -101,6 +101,15 @@ impl Store {
         Ok(store)
     }
 
+    /// Takes up the certificates in `settings`, if those name this store. After an error the old
+    /// ones stay.
+    pub async fn renew_tls(&self, settings: &StoreSettings) -> Result<()> {
+        match (&self.0.backend, settings) {
+            (Backend::Etcd(etcd), StoreSettings::Etcd(settings)) => etcd.renew_tls(settings).await,
+            _ => Ok(()),
+        }
+    }
+
     /// The values of up to [`MOST_WRITES`] paths, in their order.
     pub async fn read(&self, paths: Vec<String>) -> Result<Vec<Option<Vec<u8>>>> {
         self.0.reads.fetch_add(1, Relaxed);

@@ -1,8 +1,9 @@
 //! Three nodes, three etcd members, signed policies and MinIO, while their parts fail in turn.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use kesbox_harness::{Etcd, Fleet, Load};
+use kesbox_harness::{Etcd, Fleet, Load, eventually_some};
 
 use super::*;
 
@@ -114,4 +115,40 @@ fn no_key_is_lost_and_no_warm_key_fails() {
         all_open(node, acknowledged.iter());
     }
     nodes[0].local(&["store", "check"]).succeeds();
+}
+
+#[test]
+fn a_renewed_certificate_for_etcd_is_taken_up_and_a_bad_file_is_not() {
+    let (etcd, mut node) = (Etcd::cluster(1), Node::configured());
+    etcd.attach(&mut node).init();
+    for file in ["ca", "cert", "key"] {
+        node.set(&format!("keystore.etcd.tls.{file}"), format!("etcd.{file}"));
+    }
+    let put = |node: &Node, file: &str, from: &Path| {
+        put_file(node, from.to_str().unwrap(), &format!("etcd.{file}"));
+    };
+    // etcd refuses this one, as it would one that has expired.
+    let refused = node.pki.client();
+    put(&node, "ca", &etcd.pki.ca_file());
+    put(&node, "cert", &refused.cert_file);
+    put(&node, "key", &refused.key_file);
+    let client = node.start().root_client();
+    assert_ne!(client.get("/v1/ready").status, 200);
+
+    put(&node, "cert", &etcd.client.cert_file);
+    put(&node, "key", &etcd.client.key_file);
+    wait_until_ready(&node);
+    assert!(!node.log().contains("at the next start"));
+
+    for (file, bad, good, reason) in [
+        ("key", &refused.key_file, &etcd.client.key_file, "etcd endpoint"),
+        ("ca", &refused.key_file, &etcd.pki.ca_file(), "etcd.ca"),
+    ] {
+        put(&node, file, bad);
+        let fault = || status(&node)["reload_fault"].as_str().map(str::to_owned);
+        assert!(eventually_some("the reload fails", fault).contains(reason));
+        client.create_key(file);
+        put(&node, file, good);
+        eventually("the reload works", || fault().is_none());
+    }
 }
