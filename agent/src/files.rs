@@ -87,10 +87,19 @@ pub fn write(path: &Path, content: &[u8], access: Access) -> Result<()> {
 
 /// [`write`] for a folder that is not trusted: a link there is replaced, and never followed.
 pub fn replace(path: &Path, content: &[u8], access: Access) -> Result<()> {
+    replace_with(path, access, |file| file.write_all(content))
+}
+
+/// [`replace`] for content that is too large to be put together first.
+pub fn replace_with(
+    path: &Path,
+    access: Access,
+    fill: impl FnOnce(&mut File) -> std::io::Result<()>,
+) -> Result<()> {
     let folder = folder_of(path);
     let replace = || -> std::io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(content)?;
+        fill(file.as_file_mut())?;
         file.as_file().set_permissions(Permissions::from_mode(access as u32))?;
         file.as_file().sync_all()?;
         file.persist(path)?;

@@ -41,9 +41,7 @@ impl Args {
     }
 
     fn write(&self, backup: &Backup) -> Result<()> {
-        let mut bytes = Vec::new();
-        backup.write(&mut bytes)?;
-        files::write(&self.file, &bytes, Access::Owner)
+        files::replace_with(&self.file, Access::Owner, |file| backup.write(file))
     }
 }
 

@@ -6,14 +6,14 @@ use super::keyring::{Protector, overlapped};
 use super::survey::Contents;
 use super::{Backup, Progress, Version};
 use crate::hsm::Hsm;
-use crate::recovery::{RecoveryKey, Sealer};
+use crate::recovery::RecoveryKey;
 
 /// Names whose secrets are in memory at once during a rebuild.
 const BATCH: usize = 64;
 
 /// A backup whose header, records and documents have been checked with the recovered store key.
 pub struct Unsealed<'a> {
-    backup: &'a Backup,
+    backup: Backup,
     key: &'a RecoveryKey,
     auth: Authenticator,
     header: Header,
@@ -21,7 +21,7 @@ pub struct Unsealed<'a> {
 }
 
 impl Backup {
-    pub fn unseal<'a>(&'a self, key: &'a RecoveryKey) -> Result<Unsealed<'a>> {
+    pub fn unseal(self, key: &RecoveryKey) -> Result<Unsealed<'_>> {
         let Header { store, recovery, .. } = self.unchecked_header()?;
         let recovery =
             recovery.ok_or_else(|| KeyError::Setup("this store has no recovery key".into()))?;
@@ -66,23 +66,19 @@ impl Unsealed<'_> {
     ///
     /// A name for which [`Unsealed::versions`] fails keeps its record as it is. It is then refused,
     /// and never reported as absent.
-    pub async fn rebuild(
-        &self,
-        hsm: &Hsm,
-        sealer: &Sealer,
-        progress: impl Fn(Progress),
-    ) -> Result<Backup> {
+    pub async fn rebuild(mut self, hsm: &Hsm, progress: impl Fn(Progress)) -> Result<Backup> {
+        let sealer = self.key.sealer();
         hsm.create_or_adopt_keys().await?;
         let (protector, wrapping) = Protector::adopt(hsm, Some(sealer.clone()), &self.auth).await?;
         let recovery = protector.recovery(&self.auth).await?;
         let header = Header { wrapping, previous: None, recovery, ..self.header.successor() };
-        let mut entries = self.backup.entries.clone();
 
-        let (names, mut done) = (self.names(), 0);
+        let (names, mut done) = (Vec::from_iter(self.names().into_iter().map(String::from)), 0);
         for batch in names.chunks(BATCH) {
             let jobs: Vec<_> =
                 batch.iter().map(|name| self.rebuild_one(&protector, name)).collect();
-            entries.extend(overlapped(jobs).await?.into_iter().flatten());
+            let records = overlapped(jobs).await?;
+            self.backup.entries.extend(records.into_iter().flatten());
             done += batch.len();
             progress(Progress { done, total: names.len() });
         }
@@ -92,9 +88,8 @@ impl Unsealed<'_> {
             Some(last) => last.next(&self.auth, &header, 0, Vec::new(), Vec::new()),
             None => self.backup.restart_journal(&self.auth, &self.contents, &header),
         };
-        entries.insert(tip.path(), tip.stored);
-        entries.insert(path::HEADER.into(), header);
-        Ok(Backup { entries, taken_at: self.backup.taken_at })
+        self.backup.entries.extend([(tip.path(), tip.stored), (path::HEADER.into(), header)]);
+        Ok(self.backup)
     }
 
     async fn rebuild_one(

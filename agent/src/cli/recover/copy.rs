@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 use kesbox_keystore::recovery::{RecoveryInfo, RecoveryKey};
 use kesbox_keystore::{Backup, Keystore, Unsealed};
 use kesbox_policy::Quoted;
@@ -72,14 +73,15 @@ impl CopyArgs {
 }
 
 impl Opened {
-    pub fn rehearse(&self) -> Result<()> {
+    pub fn rehearse(self) -> Result<()> {
+        let taken_at = self.backup.taken_at();
         let inventory = inventory(&self.backup.unseal(&self.key)?);
-        self.report(&inventory)?;
+        report(&inventory, taken_at)?;
         expect_complete(&inventory)?;
         print_line("These shares would recover all of it. Nothing has been changed.")
     }
 
-    pub fn rebuild(&self, config: &Path, accept_damage: bool) -> Result<()> {
+    pub fn rebuild(self, config: &Path, accept_damage: bool) -> Result<()> {
         let (config, runtime) = (Config::load(config)?, runtime()?);
         ensure!(
             runtime.block_on(Backup::of_store(&config.store)).is_err(),
@@ -87,9 +89,9 @@ impl Opened {
              path or prefix",
             config.store
         );
-        let copy = self.backup.unseal(&self.key)?;
+        let (taken_at, copy) = (self.backup.taken_at(), self.backup.unseal(&self.key)?);
         let inventory = inventory(&copy);
-        self.report(&inventory)?;
+        report(&inventory, taken_at)?;
         if !accept_damage {
             expect_complete(&inventory)
                 .context("nothing has been changed; use another backup, or add --accept-damage")?;
@@ -98,14 +100,14 @@ impl Opened {
         files::create_private_folder(&config.state)?;
         let hsm = start_hsm(&config.hsms[0], &config.state)?;
         let change = Change::new(Action::Recover)
-            .with("taken_at", self.backup.taken_at())
+            .with("taken_at", taken_at)
             .with("recovery", self.key.sealer().info())
             .with("wrapping_key", config.hsms[0].key.to_string())
             .with("versions", inventory.versions)
             .with("faults", inventory.faults.len());
         runtime.block_on(ChangeLog::open(&config.state)?.apply(change, async {
             let bar = Progress::new("keys wrapped");
-            let rebuilt = copy.rebuild(&hsm, self.key.sealer(), |at| bar.show(at.done, at.total));
+            let rebuilt = copy.rebuild(&hsm, |at| bar.show(at.done, at.total));
             rebuilt.await?.restore(&config.store).await?;
             // A node that knew the old store keeps its memory, and so notices what the copy lacked.
             match Keystore::has_joined(&config.state).await? {
@@ -120,13 +122,13 @@ impl Opened {
         print_line("Next: run `kesbox store check`, start the server, and take a new backup.")
     }
 
-    pub fn export(&self, folder: &Path) -> Result<()> {
+    pub fn export(self, folder: &Path) -> Result<()> {
         let bar = Progress::new("keys");
-        let copy = self.backup.unseal(&self.key)?;
+        let (taken_at, copy) = (self.backup.taken_at(), self.backup.unseal(&self.key)?);
         let exported = export_to_kes(&copy, folder, move |at| bar.show(at.done, at.total))?;
         let [store, older] = [Exported::STORE, Exported::OLDER].map(|name| folder.join(name));
 
-        self.report(&exported.inventory)?;
+        report(&exported.inventory, taken_at)?;
         let (count, store) = (exported.written, Inert(store.display()));
         print_line(format_args!(
             "Wrote {count} live keys, unencrypted, to the KES fs store {store}."
@@ -144,14 +146,14 @@ impl Opened {
         }
         expect_complete(&exported.inventory)
     }
+}
 
-    fn report(&self, Inventory { keys, versions, faults }: &Inventory) -> Result<()> {
-        faults.iter().try_for_each(|fault| print_line(format_args!("- {}", Inert(fault))))?;
-        print_line(format_args!(
-            "Opened {keys} keys with {versions} versions, deleted ones included, in the copy of {}.",
-            date(self.backup.taken_at())
-        ))
-    }
+fn report(Inventory { keys, versions, faults }: &Inventory, taken_at: Timestamp) -> Result<()> {
+    faults.iter().try_for_each(|fault| print_line(format_args!("- {}", Inert(fault))))?;
+    print_line(format_args!(
+        "Opened {keys} keys with {versions} versions, deleted ones included, in the copy of {}.",
+        date(taken_at)
+    ))
 }
 
 fn inventory(copy: &Unsealed) -> Inventory {
