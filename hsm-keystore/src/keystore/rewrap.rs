@@ -13,7 +13,7 @@ use super::follow::View;
 use super::format::{Action, Change, Edit, Id, Protection, Subject, path};
 use super::keyring::{Protector, overlapped};
 use crate::hsm::Hsm;
-use crate::recovery::Sealer;
+use crate::recovery::{RecoveryInfo, Sealer};
 use crate::store::MOST_BYTES;
 
 /// How many of the store's names have been dealt with.
@@ -79,13 +79,24 @@ impl Keystore {
         }
     }
 
-    /// Makes `sealer` the store's recovery key, and seals every version to it. It can be repeated.
-    pub async fn reseal(&self, sealer: &Sealer, progress: impl Fn(Progress)) -> Result<Rewrapped> {
+    /// Makes `sealer` the store's recovery key in place of `old`, and seals every version to it.
+    /// It can be repeated.
+    pub async fn reseal(
+        &self,
+        old: Option<&RecoveryInfo>,
+        sealer: &Sealer,
+        progress: impl Fn(Progress),
+    ) -> Result<Rewrapped> {
         let attempts = Attempts::new();
         loop {
             let view = self.inner.sync().await?;
-            if view.header.recovery.as_ref().is_some_and(|now| now.info == *sealer.info()) {
+            let now = view.header.recovery.as_ref().map(|now| &now.info);
+            if now == Some(sealer.info()) {
                 break;
+            }
+            // The new shares would not open what was sealed to a key that came in between.
+            if now != old {
+                return Err(KeyError::Setup("someone else has just changed the custodians".into()));
             }
             let protector = self.inner.keyring.protector(&view.header).await?.with_sealer(sealer);
             let mut header = view.header.successor();

@@ -1,6 +1,10 @@
 //! Replacing the custodians of a serving store.
 
-use kesbox_harness::{Load, Node, Run};
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+
+use kesbox_harness::{Load, Node, Run, eventually_some, tool};
 
 use super::{Custodians, back_up, lose_the_token};
 
@@ -55,11 +59,34 @@ fn a_store_without_a_recovery_key_can_be_given_one() {
 fn a_snapshot_that_undoes_a_change_of_custodians_says_so() {
     let node = Node::configured();
     let (old, new) = (Custodians::of(&node), Custodians::create());
-    std::fs::copy(node.path("keys.db"), node.path("old.db")).unwrap();
+    fs::copy(node.path("keys.db"), node.path("old.db")).unwrap();
     new.appoint(old.present(&mut node.local(&["recover", "custodians"]), &[1, 2])).succeeds();
     node.local(&["store", "check"]).succeeds();
 
-    std::fs::rename(node.path("old.db"), node.path("keys.db")).unwrap();
+    fs::rename(node.path("old.db"), node.path("keys.db")).unwrap();
     let shown = node.local(&["store", "accept"]).run();
     assert!(shown.stdout.contains("the change of recovery custodians is missing"), "{shown:?}");
+}
+
+#[test]
+fn a_replacement_that_was_overtaken_changes_nothing() {
+    let node = Node::configured();
+    let (old, slow, quick) = (Custodians::of(&node), Custodians::create(), Custodians::create());
+    // A pipe holds the command up as the question for a passphrase would.
+    let pipe = node.path("pipe");
+    tool("mkfifo").arg(&pipe).succeeds();
+    let mut overtaken = node.local(&["recover", "custodians", "--identity", "pipe"]);
+    slow.appoint(old.present(&mut overtaken, &[1, 2]));
+
+    std::thread::scope(|scope| {
+        let refusal = scope.spawn(|| overtaken.fails());
+        let mut options = File::options();
+        options.write(true).custom_flags(nix::libc::O_NONBLOCK);
+        let mut pipe = eventually_some("it reads the pipe", || options.open(&pipe).ok());
+        quick.appoint(old.present(&mut node.local(&["recover", "custodians"]), &[1, 2])).succeeds();
+        pipe.write_all(&fs::read(old.key(3)).unwrap()).unwrap();
+        drop(pipe);
+        assert!(refusal.join().unwrap().contains("has just changed the custodians"));
+    });
+    quick.rehearse(&back_up(&node, "backup"), &[1, 2]).succeeds();
 }

@@ -58,10 +58,11 @@ impl ReplaceArgs {
             },
         };
         let change = Change::new(Action::Custodians)
-            .with("replaces", old.map(|info| info.fingerprint()))
+            .with("replaces", old.as_ref().map(|info| info.fingerprint()))
             .with("recovery", sealer.info());
         let bar = Progress::new("keys");
-        let reseal = session.keystore.reseal(&sealer, move |at| bar.show(at.done, at.total));
+        let reseal =
+            session.keystore.reseal(old.as_ref(), &sealer, move |at| bar.show(at.done, at.total));
         let resealed = session.apply(change, reseal).context(
             "not every key is sealed to the new recovery key; keep both sets of shares, and see \
              `kesbox recover show` for the one that is in force",
