@@ -27,7 +27,7 @@ impl Hsms {
         let wanted = config.hsms.iter().map(|settings| {
             let hsm = match running.iter().find(|(known, _)| known == settings) {
                 Some((_, hsm)) => hsm.clone(),
-                None => start_hsm(settings, &config.state)?,
+                None => start_hsm(settings, &config.state)?.impatient(),
             };
             Ok((settings.clone(), hsm))
         });

@@ -20,7 +20,9 @@ pub(super) async fn apply(node: &Arc<Node>, config: &Config) {
     let owner = config.root().ok().flatten().map(|root| root.to_string());
     let creating = tokio::spawn(create_declared(node.clone(), config.keys.clone(), owner));
     // They are there for the first request, unless the HSM or the store is down.
-    let _ = timeout(Duration::from_secs(5), creating).await;
+    if node.known_fault().is_none() {
+        let _ = timeout(Duration::from_secs(5), creating).await;
+    }
 }
 
 /// Never returns.

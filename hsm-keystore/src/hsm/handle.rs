@@ -85,6 +85,13 @@ impl Hsm {
         })))
     }
 
+    /// For a server, which has more to do than wait: if the first login takes longer than an
+    /// operation may, the HSM counts as down until it has answered.
+    pub fn impatient(self) -> Self {
+        self.0.runtime.spawn(Arc::clone(&self.0.supervisor).limit_first_wait());
+        self
+    }
+
     /// Creates whichever of the wrapping key and the checkpoint key the token lacks, and makes
     /// sure that neither can be extracted. Says whether the wrapping key is new.
     pub async fn create_or_adopt_keys(&self) -> Result<bool, HsmError> {
@@ -115,7 +122,7 @@ impl Hsm {
 
     /// Makes a canary for the key, to be stored and given to [`Self::set_canary`] at each start.
     pub async fn new_canary(&self) -> Result<Canary, HsmError> {
-        Ok(Canary::from_bytes(self.request(operations::probe()).await?.to_vec()))
+        Ok(Canary(Wrapped::from_bytes(self.request(operations::probe()).await?.to_vec())))
     }
 
     /// Whether this is the key that made `canary`.

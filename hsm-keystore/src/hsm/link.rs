@@ -15,7 +15,7 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::sync::{OnceCell, mpsc, oneshot};
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use super::error::Fault;
@@ -115,6 +115,10 @@ impl Link {
 
     pub fn close(&self, reason: String) {
         self.close_with(Closure { reason, timed_out: false });
+    }
+
+    pub fn close_on_drop(&self) -> DropGuard {
+        self.closed.clone().drop_guard()
     }
 
     pub fn is_closed(&self) -> bool {

@@ -15,7 +15,7 @@ use super::record::Binding;
 use super::{Mechanism, Wrapped};
 
 /// Raise this with any change to the messages. systemd may pair an old agent with a new worker.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const MAX_FRAME_LEN: usize = 64 << 10;
 
 pub type Bytes = Zeroizing<Vec<u8>>;
@@ -27,11 +27,13 @@ pub enum Request {
     Hello {
         version: u32,
     },
-    /// Loads the module and logs in, once in a worker's life. Replies with a ticket for the
-    /// next worker.
-    Connect {
+    /// Loads the module and finds the token, which costs no PIN attempt.
+    FindToken {
         key: String,
         mechanism: Mechanism,
+    },
+    /// Once in a worker's life. Replies with a ticket for the next worker.
+    LogIn {
         ticket: Bytes,
     },
     /// Replies with one byte: whether the wrapping key is new.

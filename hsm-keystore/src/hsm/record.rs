@@ -35,14 +35,6 @@ impl Wrapped {
 
 impl Canary {
     pub(super) const ANSWER: &[u8] = b"kesbox known answer";
-
-    pub fn from_bytes(bytes: Vec<u8>) -> Self {
-        Self(Wrapped(bytes))
-    }
-
-    pub fn as_bytes(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
 }
 
 /// The digest of what a secret is bound to, so that the token sees a short, fixed length.

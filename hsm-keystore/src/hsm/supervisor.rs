@@ -7,10 +7,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::HsmError;
 use super::link::{Launcher, Link};
 use super::operations::Operations;
 use super::protocol::{self, Bytes, Request};
+use super::{HsmError, HsmSettings};
 
 /// From the start of one attempt to the start of the next, during an outage.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -66,6 +66,14 @@ impl Supervisor {
         }
     }
 
+    /// Makes callers fail if the first login outlasts an operation's deadline. The login goes on.
+    pub async fn limit_first_wait(self: Arc<Self>) {
+        let patience = self.operations.settings.timeout;
+        if tokio::time::timeout(patience, self.link()).await.is_err() {
+            self.go_down(HsmError::Unavailable(format!("it has not answered in {patience:.1?}")));
+        }
+    }
+
     pub fn health(&self) -> Result<(), HsmError> {
         match &*self.state.borrow() {
             State::Up(link) if !link.is_closed() => Ok(()),
@@ -103,18 +111,44 @@ impl Supervisor {
     }
 
     async fn connect(&self, deadline: Duration, ticket: &mut Bytes) -> Result<Arc<Link>, HsmError> {
-        self.worker_starts.fetch_add(1, Ordering::Relaxed);
-        let link = self.launcher.launch().await?;
-        let settings = &self.operations.settings;
-        let greet = async {
-            link.call(&Request::Hello { version: protocol::VERSION }, deadline).await?;
-            let (key, mechanism) = (settings.key.to_string(), settings.mechanism);
-            let connect = Request::Connect { key, mechanism, ticket: ticket.clone() };
-            *ticket = link.call(&connect, deadline).await?;
+        // A slow HSM needs the whole deadline, but one that hung may be back long before its end.
+        let link = tokio::select! {
+            link = self.find_token(deadline) => link?,
+            link = self.find_token_afresh(), if deadline > self.operations.settings.timeout => link,
+        };
+        let log_in = async {
+            *ticket = link.call(&Request::LogIn { ticket: ticket.clone() }, deadline).await?;
             self.operations.check_canary(&link).await
         };
-        greet.await.inspect_err(|error| link.close(error.to_string()))?;
+        log_in.await.inspect_err(|error| link.close(error.to_string()))?;
         Ok(link)
+    }
+
+    /// Starts a worker, which ends unless it finds the token.
+    async fn find_token(&self, deadline: Duration) -> Result<Arc<Link>, HsmError> {
+        self.worker_starts.fetch_add(1, Ordering::Relaxed);
+        let link = self.launcher.launch().await?;
+        let unwanted = link.close_on_drop();
+        link.call(&Request::Hello { version: protocol::VERSION }, deadline).await?;
+        let HsmSettings { key, mechanism, .. } = &self.operations.settings;
+        let find = Request::FindToken { key: key.to_string(), mechanism: *mechanism };
+        link.call(&find, deadline).await?;
+        unwanted.disarm();
+        Ok(link)
+    }
+
+    /// Tries other workers beside one that is overdue. Their failures may be its doing, and say
+    /// nothing of the HSM.
+    async fn find_token_afresh(&self) -> Arc<Link> {
+        let timeout = self.operations.settings.timeout;
+        let mut next = Instant::now() + timeout;
+        loop {
+            sleep_until(next).await;
+            next = Instant::now() + RETRY_INTERVAL;
+            if let Ok(link) = self.find_token(timeout).await {
+                return link;
+            }
+        }
     }
 
     async fn serve(&self, link: Arc<Link>) {

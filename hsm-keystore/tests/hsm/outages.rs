@@ -164,6 +164,18 @@ async fn a_bad_set_up_says_what_to_mend() {
         rig.use_module(module.into(), "UNUSED", "".as_ref());
         assert_says(rig.start().check().await, reason);
     }
+    let rig = Rig::new();
     std::fs::remove_file(rig.token.pin_file()).unwrap();
     assert_says(rig.start().check().await, "hsm.pin cannot be read");
+}
+
+#[tokio::test]
+async fn a_first_login_that_is_only_slow_is_left_to_finish() {
+    let (mut rig, faults) = Rig::faulty();
+    rig.settings.timeout = Duration::from_secs(4);
+    faults.change(|faults| faults.latency = Duration::from_secs(5));
+    let hsm = rig.start().impatient();
+    assert_says(hsm.check().await, "has not answered");
+    eventually("it has logged in", || hsm.health().is_ok());
+    assert_eq!(faults.count(Call::Login), 1);
 }

@@ -23,23 +23,25 @@ const FORMAT: u8 = 1;
 /// Within one disk sector, so that a write is never torn.
 const FILE_LEN: usize = 512;
 
-/// Gives the token and a ticket. Shown at a later login, the ticket proves that the same PIN has
-/// worked before, so that a long outage in which logins hang leaves no pause behind.
+/// Finds the token between other workers' logins, during which SoftHSM loses sight of it.
+pub fn find_token(paths: &WorkerPaths, uri: &TokenUri) -> Result<Token, Fault> {
+    let _turn = take_turn(paths, File::lock_shared)?;
+    Token::find(&paths.module, uri)
+}
+
+/// Gives a ticket. Shown at a later login, it proves that the same PIN has worked before, so that a
+/// long outage in which logins hang leaves no pause behind.
 pub fn log_in(
     paths: &WorkerPaths,
-    uri: &TokenUri,
+    token: &Token,
     pin: &Pin,
     shown_ticket: &[u8],
-) -> Result<(Token, Vec<u8>), Fault> {
-    let folder = paths.state_dir.join("hsm");
-    // SoftHSM loses sight of a token while another process logs in to it, so we take turns.
-    let module = paths.module.as_os_str().as_bytes();
-    let _turn = LockedFile::open(&folder, "lock", &[module])?;
-    let token = Token::find(&paths.module, uri)?;
+) -> Result<Vec<u8>, Fault> {
+    let _turn = take_turn(paths, File::lock)?;
     token.ensure_attempts_left()?;
 
     // Kept by token, so that a stranger that rejects our PIN does not bar us from our own.
-    let file = LockedFile::open(&folder, "logins", &[token.label(), token.serial()])?;
+    let file = LockedFile::open(paths, "logins", &[token.label(), token.serial()], File::lock)?;
     let mut record = file.read()?;
     let (label, path) = (token.label(), file.path.display());
     let mark = mark_of(label, pin);
@@ -81,7 +83,7 @@ pub fn log_in(
     file.write(&record)?;
     file.sync()?;
     match outcome {
-        Ok(()) => Ok((token, ticket.to_vec())),
+        Ok(()) => Ok(ticket.to_vec()),
         Err(Fault::Pin(why)) => Err(Fault::Pin(format!(
             "{why}; it is not tried again, so correct {}{}",
             paths.pin_file.display(),
@@ -125,22 +127,34 @@ fn mark_of(token_label: &str, pin: &Pin) -> u8 {
     hash.chain_update([0]).chain_update(pin.expose()).finalize()[0]
 }
 
+type Lock = fn(&File) -> io::Result<()>;
+
+fn take_turn(paths: &WorkerPaths, lock: Lock) -> Result<LockedFile, Fault> {
+    LockedFile::open(paths, "lock", &[paths.module.as_os_str().as_bytes()], lock)
+}
+
 struct LockedFile {
     file: File,
     path: PathBuf,
 }
 
 impl LockedFile {
-    fn open(folder: &Path, kind: &str, subject: &[impl AsRef<[u8]>]) -> Result<Self, Fault> {
+    fn open(
+        paths: &WorkerPaths,
+        kind: &str,
+        subject: &[impl AsRef<[u8]>],
+        lock: Lock,
+    ) -> Result<Self, Fault> {
+        let folder = paths.state_dir.join("hsm");
         let hash = subject
             .iter()
             .fold(Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0]));
         let path = folder.join(format!("{kind}-{}", hex::encode(&hash.finalize()[..8])));
         let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
             let mut options = File::options();
             let file = options.read(true).write(true).create(true).mode(0o600).open(&path)?;
-            file.lock()?;
+            lock(&file)?;
             Ok(file)
         };
         let file = open().map_err(|error| unusable(&path, &error))?;

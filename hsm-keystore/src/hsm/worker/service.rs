@@ -15,11 +15,11 @@ use crate::hsm::{KeyUri, Mechanism, Pin};
 pub struct Service {
     paths: WorkerPaths,
     connection: OnceLock<Result<Connection, Fault>>,
+    login: OnceLock<Result<Vec<u8>, Fault>>,
 }
 
 struct Connection {
     token: Token,
-    ticket: Vec<u8>,
     name: KeyName,
     mechanism: Mechanism,
     wrapping_key: Found<WrappingKey>,
@@ -31,7 +31,7 @@ struct Found<T>(Mutex<Option<Arc<T>>>);
 
 impl Service {
     pub fn new(paths: WorkerPaths) -> Self {
-        Self { paths, connection: OnceLock::new() }
+        Self { paths, connection: OnceLock::new(), login: OnceLock::new() }
     }
 
     pub fn answer(&self, request: Request) -> Reply {
@@ -41,10 +41,11 @@ impl Service {
                 let problem = "the HSM worker is from another release; restart both services";
                 return Err(Fault::Misconfigured(problem.into()));
             }
-            Request::Connect { key, mechanism, ticket } => {
-                self.connection.get_or_init(|| self.connect(&key, mechanism, &ticket));
-                self.connection()?.ticket.clone()
+            Request::FindToken { key, mechanism } => {
+                self.connection.get_or_init(|| self.connect(&key, mechanism));
+                self.connection().map(|_| Vec::new())?
             }
+            Request::LogIn { ticket } => self.login.get_or_init(|| self.log_in(&ticket)).clone()?,
             Request::CreateKeys => self.on_token(|to, session| {
                 let is_new = WrappingKey::create_or_adopt(session, &to.name, to.mechanism)?;
                 let checkpoint_key = KeyName::labelled(CHECKPOINT_LABEL);
@@ -80,19 +81,21 @@ impl Service {
         }
     }
 
-    fn connect(&self, key: &str, mechanism: Mechanism, ticket: &[u8]) -> Result<Connection, Fault> {
+    fn connect(&self, key: &str, mechanism: Mechanism) -> Result<Connection, Fault> {
         let uri = key.parse::<KeyUri>().map_err(|error| Fault::Misconfigured(error.to_string()))?;
-        let pin = Pin::read(&self.paths.pin_file)
-            .map_err(|error| Fault::Misconfigured(error.to_string()))?;
-        let (token, ticket) = login_record::log_in(&self.paths, uri.token(), &pin, ticket)?;
         Ok(Connection {
-            token,
-            ticket,
+            token: login_record::find_token(&self.paths, uri.token())?,
             name: KeyName::of(&uri),
             mechanism,
             wrapping_key: Found(Mutex::default()),
             checkpoint_key: Found(Mutex::default()),
         })
+    }
+
+    fn log_in(&self, ticket: &[u8]) -> Result<Vec<u8>, Fault> {
+        let pin = Pin::read(&self.paths.pin_file)
+            .map_err(|error| Fault::Misconfigured(error.to_string()))?;
+        login_record::log_in(&self.paths, &self.connection()?.token, &pin, ticket)
     }
 
     fn connection(&self) -> Result<&Connection, Fault> {
