@@ -4,7 +4,7 @@ use std::fs::{self, DirEntry, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use kesbox_keystore::{Backup, Keystore, LARGEST_DOCUMENT, Survey};
+use kesbox_keystore::{Backup, Keystore, LARGEST_DOCUMENT, LostHeader, Survey};
 
 use super::output::{Inert, date, print_line};
 use crate::audit::{Action, Change, ChangeLog};
@@ -40,9 +40,9 @@ enum Command {
         #[arg(long, value_name = "CODE")]
         confirm: Option<String>,
     },
-    /// Put back single records that are damaged or missing, from a backup
+    /// Put back the header or single records that are damaged or missing, from a backup
     Mend {
-        /// Not needed for a bundle or blocks of which this node has its own copy
+        /// Not needed for the header, a bundle or blocks, of which this node has its own copies
         backup: Option<PathBuf>,
         #[command(flatten)]
         config: ConfigArg,
@@ -61,9 +61,7 @@ impl Args {
         match self.command {
             Command::Check(config) => check(&Session::open(&config.path)?),
             Command::Accept { config, confirm } => accept(&Session::open(&config.path)?, confirm),
-            Command::Mend { backup, config } => {
-                mend(&Session::open(&config.path)?, backup.as_deref())
-            }
+            Command::Mend { backup, config } => mend(&config.path, backup.as_deref()),
             Command::Restore { backup, config } => restore(&config.path, &backup),
         }
     }
@@ -126,23 +124,34 @@ fn accept(session: &Session, confirm: Option<String>) -> Result<()> {
     print_line("This node now takes the store as it is. Every other node needs the same.")
 }
 
-fn mend(session: &Session, file: Option<&Path>) -> Result<()> {
-    let backup = file.map(read_backup).transpose()?;
+fn mend(config: &Path, file: Option<&Path>) -> Result<()> {
+    let (config, runtime) = (Config::load(config)?, runtime()?);
+    let (backup, hsms) = (file.map(read_backup).transpose()?, start_hsms(&config)?);
+    let change = |finding: String| {
+        Change::new(Action::StoreMend).with("backup", file).with("finding", finding)
+    };
+    let looking = LostHeader::find(&config.store, hsms.clone(), &config.state, backup.as_ref());
+    if let Some(header) = runtime.block_on(looking)? {
+        let change = change("the header is not the one that was last written".into());
+        runtime.block_on(ChangeLog::open(&config.state)?.apply(change, header.put_back()))??;
+        print_line("Put back the header.")?;
+    }
+
+    let session = Session::with(config, hsms, runtime)?;
     // The node keeps its last bundle and blocks there, which may be newer than any backup.
     let own_files = fs::read_dir(session.config.state.join("bundles")).into_iter().flatten();
     let read = |entry: DirEntry| files::read(&entry.path(), LARGEST_DOCUMENT as u64).ok();
     let copies: Vec<_> = own_files.flatten().filter_map(read).collect();
 
     for finding in session.block_on(session.keystore.survey())?.findings {
-        let change = Change::new(Action::StoreMend).with("backup", file);
         let mending = session.keystore.mend(&finding, backup.as_ref(), &copies);
-        let outcome = match session.apply(change.with("finding", finding.to_string()), mending)? {
+        let outcome = match session.apply(change(finding.to_string()), mending)? {
             true => "Put back",
             false => "Found no usable copy of",
         };
         print_line(format_args!("{outcome} {}.", Inert(finding.subject().to_string())))?;
     }
-    check(session)
+    check(&session)
 }
 
 fn restore(config: &Path, file: &Path) -> Result<()> {

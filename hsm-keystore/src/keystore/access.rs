@@ -24,7 +24,7 @@ pub struct Found {
     pub name: String,
     /// `Ok(None)` only when it is certain that the name has never been used.
     pub record: Result<Option<Record>>,
-    shelves: [Option<Vec<u8>>; 2],
+    pub shelves: [Option<Vec<u8>>; 2],
 }
 
 /// One transaction, not yet given its place in the journal.
@@ -85,7 +85,7 @@ impl Attempts {
 impl Inner {
     /// Reads values together with proof that they come from the store that the view describes.
     pub(super) async fn read(&self, paths: &[String]) -> Result<(Arc<View>, Vec<Option<Vec<u8>>>)> {
-        let (mut view, attempts) = (self.view().await?, Attempts::new());
+        let (mut view, attempts) = (self.view()?, Attempts::new());
         loop {
             let mut witnesses = vec![(path::HEADER.to_owned(), &view.stored_header)];
             witnesses.extend(view.tip.as_ref().ok().map(|tip| (tip.path(), &tip.stored)));
@@ -150,7 +150,7 @@ impl Inner {
         let (paths, expected): (Vec<_>, Vec<_>) = write.unchanged.iter().cloned().unzip();
         let new_header = write.header.as_ref().map(|new| view.auth.encode(path::HEADER, new));
         let header = new_header.as_ref().unwrap_or(&view.stored_header);
-        let mut now = self.view().await?;
+        let mut now = self.view()?;
         loop {
             let tip = now.tip()?;
             if now.stored_header != view.stored_header {

@@ -157,6 +157,27 @@ impl Cache {
         names
     }
 
+    /// Each key's name, and the edit that it was made from.
+    pub fn warm(&self) -> Vec<(Arc<str>, Id)> {
+        let mut warm = Vec::new();
+        for shard in &self.shards {
+            warm.extend(shard.load().iter().map(|(name, slot)| (name.clone(), slot.key.edit)));
+        }
+        warm
+    }
+
+    /// Drops a key if it is still served as of `edit`, and says whether it was.
+    pub fn forget(&self, name: &str, edit: Id) -> bool {
+        let mut flights = self.flights.lock();
+        let is_served = (self.shard(name).load().get(name))
+            .is_some_and(|slot| slot.key.edit == edit && !slot.is_outdated.load(Ordering::Acquire));
+        if is_served {
+            flights.remove(name);
+            self.put(name, None);
+        }
+        is_served
+    }
+
     pub fn clear(&self) {
         self.flights.lock().clear();
         self.evict(|_| true);

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::Inner;
 use super::error::{KeyError, Result};
 use super::format::{Authenticator, BackupNote, Digest, Header, Id, Position, Tip, path, peek};
 use super::memory::Mark;
+use super::{Inner, lost_header};
 use crate::store::StoreError;
 
 /// How far past its position a node looks at first, and when it turns out to be far behind.
@@ -50,12 +50,9 @@ impl Follower {
 }
 
 impl Inner {
-    /// The latest view, without asking the store if there is one.
-    pub(super) async fn view(&self) -> Result<Arc<View>> {
-        match self.view.load_full() {
-            Some(view) => Ok(view),
-            None => self.sync().await,
-        }
+    /// The latest view. Until the upkeep has got one, callers are refused at once with its reason.
+    pub(super) fn view(&self) -> Result<Arc<View>> {
+        self.view.load_full().ok_or_else(|| self.health.lock().fault())
     }
 
     /// Applies every change that was committed before this call.
@@ -85,7 +82,7 @@ impl Inner {
 
     /// Brings the node's memory up to the store's last journal entry.
     pub(super) async fn remember(&self) -> Result<()> {
-        let view = self.view().await?;
+        let view = self.view()?;
         let Ok(tip) = &view.tip else { return Ok(()) };
         let mut remembered = self.remembered.lock().await;
         while *remembered != Some(tip.position) {
@@ -108,7 +105,7 @@ impl Inner {
             }
         }
         self.has_remembered.store(true, Ordering::Release);
-        Ok(())
+        self.memory.keep_header(tip, &view.stored_header).await
     }
 
     async fn catch_up(&self, follower: &mut Follower) -> Result<Arc<View>> {
@@ -119,12 +116,13 @@ impl Inner {
             let paths = [path::HEADER.into(), path::BACKUP_NOTE.into()].into_iter().chain(entries);
             let mut values = self.store.read(paths.collect()).await?.into_iter();
             let (header, backup) = (values.next().flatten(), values.next().flatten());
-            let stored_header =
-                header.ok_or_else(|| StoreError::Missing(self.store.place().into()))?;
-            let auth = self.authenticator(follower.store, &stored_header).await?;
-            let header = auth.decode(path::HEADER, &stored_header)?;
+            let entries: Vec<_> = values.map_while(|entry| entry).collect();
+            let last = entries.last().filter(|_| entries.len() as u64 <= ahead).map(Vec::as_slice);
+            let (auth, header, stored_header) =
+                (self.open_header(follower.store, &header).await)
+                    .map_err(|error| lost_header::explain(error, header.as_deref(), last))?;
 
-            let history = follower.position.follow(&auth, values.map_while(|entry| entry));
+            let history = follower.position.follow(&auth, entries.into_iter());
             let tip = match history {
                 None => Err(format!(
                     "its journal lacks write {number} as this node saw it, or breaks after it"
@@ -142,7 +140,8 @@ impl Inner {
                     if self.resumes_after_gap(follower).await? {
                         Err(format!("its journal has a gap after write {}", tip.position.number))
                     } else if tip.entry.header != Digest::of(&stored_header) {
-                        Err("its header is not the one that was last written".into())
+                        Err("its header is not the last one, which `kesbox store mend` puts back"
+                            .into())
                     } else {
                         Ok(tip)
                     }
@@ -180,8 +179,14 @@ impl Inner {
     }
 
     /// The store key needs the HSM once in the life of the process.
-    async fn authenticator(&self, store: Id, stored_header: &[u8]) -> Result<Arc<Authenticator>> {
-        let unchecked: Header = peek(path::HEADER, stored_header)?;
+    async fn open_header(
+        &self,
+        store: Id,
+        stored: &Option<Vec<u8>>,
+    ) -> Result<(Arc<Authenticator>, Header, Vec<u8>)> {
+        let stored =
+            stored.clone().ok_or_else(|| StoreError::Missing(self.store.place().into()))?;
+        let unchecked: Header = peek(path::HEADER, &stored)?;
         if unchecked.store != store {
             return Err(KeyError::Setup(format!(
                 "{} is key store {}, but this node belongs to {store}; check `keystore` and \
@@ -190,10 +195,12 @@ impl Inner {
                 unchecked.store
             )));
         }
-        match self.view.load_full() {
-            Some(view) => Ok(view.auth.clone()),
-            None => Ok(self.keyring.unlock(&unchecked).await?.into()),
-        }
+        let auth = match self.view.load_full() {
+            Some(view) => view.auth.clone(),
+            None => self.keyring.unlock(&unchecked).await?.into(),
+        };
+        let header = auth.decode(path::HEADER, &stored)?;
+        Ok((auth, header, stored))
     }
 
     fn publish(&self, view: &Arc<View>) {

@@ -2,6 +2,7 @@
 //!
 //! It is how far the journal had come, and the latest edit of every name. The first exposes a store
 //! that was put back to a snapshot, and the second a single record that was removed or put back.
+//! It also holds a copy of the header, without which no key opens.
 //! The server shares the file with the commands that run beside it.
 
 use std::collections::BTreeMap;
@@ -9,15 +10,17 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::error::{KeyError, Result};
-use super::format::{Edit, Id, Position, Subject, Tip};
+use super::format::{Digest, Edit, Id, Position, Subject, Tip};
 use crate::store::{Store, StoreError, StoreSettings, Transaction};
 
 const FORMAT: u8 = 1;
 const MARK: &str = "mark";
+const HEADER: &str = "header";
 const EDITS: &str = "edit/";
 const KEY: &str = "edit/key/";
 const DOCUMENT: &str = "edit/document/";
@@ -25,6 +28,8 @@ const CUSTODIANS: &str = "edit/custodians";
 
 pub struct Memory {
     file: Store,
+    /// The header that the file is known to hold.
+    kept: Mutex<Option<Digest>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,25 +47,24 @@ impl Memory {
     }
 
     pub async fn open(state: &Path) -> Result<Self> {
-        Ok(Self { file: Store::open(&StoreSettings::Sqlite { path: Self::path(state) }).await? })
+        let file = Store::open(&StoreSettings::Sqlite { path: Self::path(state) }).await?;
+        Ok(Self { file, kept: None.into() })
     }
 
     pub async fn create(state: &Path) -> Result<Self> {
         (DirBuilder::new().recursive(true).mode(0o700).create(state)).map_err(|error| {
             KeyError::Setup(format!("cannot create {}: {error}", state.display()))
         })?;
-        Ok(Self { file: Store::create(&StoreSettings::Sqlite { path: Self::path(state) }).await? })
+        Store::create(&StoreSettings::Sqlite { path: Self::path(state) }).await?;
+        Self::open(state).await
     }
 
     /// `None` if this node has never joined a store.
     pub async fn find_mark(&self) -> Result<Option<Mark>> {
-        match self.file.get([MARK]).await {
-            Ok([Some(stored)]) => match self.parse::<Mark>(&stored)? {
-                mark if mark.format == FORMAT => Ok(Some(mark)),
-                _ => Err(self.unusable("it needs a later release of kesbox")),
-            },
-            Ok([None]) | Err(StoreError::Missing(_)) => Ok(None),
-            Err(error) => Err(self.unusable(error)),
+        let Some(stored) = self.get(MARK).await? else { return Ok(None) };
+        match self.parse::<Mark>(&stored)? {
+            mark if mark.format == FORMAT => Ok(Some(mark)),
+            _ => Err(self.unusable("it needs a later release of kesbox")),
         }
     }
 
@@ -109,6 +113,25 @@ impl Memory {
         self.write(Some(from), Mark { position, ..from }, edits.collect()).await.map(drop)
     }
 
+    pub async fn header(&self) -> Result<Option<Vec<u8>>> {
+        self.get(HEADER).await
+    }
+
+    /// Keeps the header that `tip` left, unless the mark has moved on and a later one may be there.
+    pub async fn keep_header(&self, tip: &Tip, header: &[u8]) -> Result<()> {
+        if *self.kept.lock() == Some(tip.entry.header) {
+            return Ok(());
+        }
+        let (mark, writes) = (self.mark().await?, [(HEADER.into(), Some(header.to_vec()))]);
+        if self.header().await?.as_deref() == Some(header)
+            || (mark.position == tip.position
+                && self.write(Some(mark), mark, writes.into()).await?)
+        {
+            *self.kept.lock() = Some(tip.entry.header);
+        }
+        Ok(())
+    }
+
     /// Replaces all that was seen. Returns false if the mark is no longer `from`.
     pub async fn reset(
         &self,
@@ -122,6 +145,14 @@ impl Memory {
         writes.extend(edits.iter().map(|(subject, edit)| (path_of(subject), Some(json(edit)))));
         let mark = Mark { format: FORMAT, store, position, acceptance: Id::random() };
         self.write(from, mark, writes).await
+    }
+
+    async fn get(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        match self.file.get([path]).await {
+            Ok([value]) => Ok(value),
+            Err(StoreError::Missing(_)) => Ok(None),
+            Err(error) => Err(self.unusable(error)),
+        }
     }
 
     async fn write(

@@ -12,6 +12,9 @@ use super::memory::Mark;
 use super::{Backup, Keystore};
 use crate::store::Transaction;
 
+/// In one journal entry, which must fit an etcd request and a backup however great the loss.
+const MOST_GIVEN_UP: usize = 256;
+
 /// A copy of the store, and what is wrong with it.
 pub struct Survey {
     pub copy: Backup,
@@ -90,7 +93,7 @@ impl Keystore {
 
     /// Notes that the surveyed copy is safe in a backup file.
     pub async fn note_backup(&self, survey: &Survey) -> Result<()> {
-        let view = self.inner.view().await?;
+        let view = self.inner.view()?;
         let broken = || KeyError::WentBack("its journal is broken".into());
         let tip = survey.contents.tip.as_ref().ok_or_else(broken)?;
         let note = BackupNote { at: survey.copy.taken_at, versions_made: tip.entry.versions_made };
@@ -105,7 +108,7 @@ impl Keystore {
     /// Makes this node take the surveyed store as it is. Damaged records stay, and stay refused.
     pub async fn accept(&self, survey: &Survey) -> Result<()> {
         let Survey { contents, awaited, mark, copy, .. } = survey;
-        let view = self.inner.view().await?;
+        let view = self.inner.view()?;
         let mut position = contents.position;
         if contents.tip.is_none() {
             let header = copy.stored_header()?;
@@ -123,12 +126,13 @@ impl Keystore {
         is_reset.await?.then_some(()).ok_or(KeyError::Conflict)?;
 
         // Or every later rehearsal, and every node that joins, would find the same losses.
-        let (mut write, attempts) = (Write::default(), Attempts::new());
-        write.given_up.extend(contents.losses().map(|(_, edit)| edit.id));
-        while !write.given_up.is_empty()
-            && !self.inner.commit(&*self.inner.sync().await?, &write).await?
-        {
-            attempts.again()?;
+        let lost: Vec<_> = contents.losses().map(|(_, edit)| edit.id).collect();
+        for some in lost.chunks(MOST_GIVEN_UP) {
+            let (mut write, attempts) = (Write::default(), Attempts::new());
+            write.given_up.extend(some);
+            while !self.inner.commit(&*self.inner.sync().await?, &write).await? {
+                attempts.again()?;
+            }
         }
         Ok(())
     }

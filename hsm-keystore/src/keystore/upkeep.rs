@@ -124,6 +124,7 @@ pub(super) async fn start(inner: &Arc<Inner>) -> Result<DropGuard> {
     inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().follow_store()));
     inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().watch_hsm()));
     inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().keep_time()));
+    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().reread_warm_keys()));
     Ok(stop.drop_guard())
 }
 
@@ -210,13 +211,17 @@ impl Inner {
 
 impl Health {
     pub fn new(cache: CacheSettings) -> Self {
-        let unchecked = HsmError::Unavailable("it is checked once the store has answered".into());
         Self {
             cache,
             store: Check { result: Ok(Duration::ZERO), passed: None },
-            hsm: Check { result: Err(unchecked.into()), passed: None },
+            hsm: Check { result: Err(unchecked()), passed: None },
             memory: Check { result: Ok(()), passed: None },
         }
+    }
+
+    /// Why the latest checks failed.
+    pub fn fault(&self) -> KeyError {
+        self.store.result.clone().and(self.hsm.result.clone()).err().unwrap_or_else(unchecked)
     }
 
     /// The latest moment up to which every change was applied and the HSM is known to have worked.
@@ -256,4 +261,8 @@ impl<T> Check<T> {
         }
         self.result = result;
     }
+}
+
+fn unchecked() -> KeyError {
+    HsmError::Unavailable("it is checked once the store has answered".into()).into()
 }

@@ -120,3 +120,63 @@ fn a_node_that_starts_without_its_hsm_is_not_ready_and_recovers() {
     wait_until_ready(&node);
     sample.opens(&client);
 }
+
+#[test]
+fn a_warm_key_stops_encrypting_when_its_record_is_lost_behind_the_journals_back() {
+    let node = Node::running();
+    let (client, rows) = (node.root_client(), Rows::of(&node));
+    let names = ["removed", "altered", "older"];
+    let samples = names.map(|name| Sample::of_new_key(&client, name));
+    let (sound, older) = (Sample::of_new_key(&client, "sound"), rows.get("key/live/older"));
+    change(&client, "rotate", "older").ok();
+    generate(&client, "older").ok();
+    node.local(&["backup", "good.backup"]).succeeds();
+    let unwraps = node.metric(UNWRAPS);
+
+    rows.set("key/live/removed", None);
+    rows.edit("key/live/altered", |record| record["last_number"] = json!(9));
+    rows.set("key/live/older", older);
+    for name in names {
+        eventually("the key is refused", || generate(&client, name).status == 502);
+    }
+    node.wait_for_line("is no longer served");
+    sound.opens(&client);
+    assert_eq!(node.metric(UNWRAPS), unwraps);
+
+    node.local(&["store", "mend", "good.backup"]).succeeds();
+    all_open(&node, &samples);
+}
+
+#[test]
+fn a_warm_key_stops_encrypting_when_its_page_of_the_file_is_bad() {
+    const PAGE: usize = 4096;
+    let node = Node::running();
+    let client = node.root_client();
+    let samples = Vec::from_iter((0..20).map(|n| Sample::of_new_key(&client, &format!("k{n}"))));
+    let record = Rows::of(&node).get("key/live/k10").unwrap();
+    let mut file = fs::read(node.path("keys.db")).unwrap();
+    let page = memchr::memmem::find(&file, &record).unwrap() / PAGE;
+    file[page * PAGE..][..PAGE].fill(0);
+    fs::write(node.path("bad.db"), file).unwrap();
+    put_file(&node, "bad.db", "keys.db");
+
+    eventually("the key is refused", || generate(&client, "k10").status == 502);
+    all_open(&node, [&samples[0], &samples[19]]);
+}
+
+#[test]
+fn a_node_listens_while_its_first_login_hangs_and_does_not_wait_it_out() {
+    let mut node = Node::configured();
+    let hsm = FaultyHsm::attach(&mut node);
+    let sample = Sample::of_new_key(&node.init().start().root_client(), "key");
+    node.stop().set("hsm.timeout", "6s").set("keys", json!([{"name": "key"}]));
+    hsm.fail(Fault::Hang);
+
+    node.start().wait_for_line("it has not answered in 6.0s");
+    assert_eq!(sample.decrypt(&node.root_client()).status / 100, 5);
+    hsm.recover();
+    wait_until_ready(&node);
+    sample.opens(&node.root_client());
+    assert!(!node.log().contains("no answer within 30.0s"), "{}", node.log());
+    eventually("the stuck workers are gone", || node.worker_pids().len() == 1);
+}

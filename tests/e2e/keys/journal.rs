@@ -60,9 +60,26 @@ fn accepting_does_not_forget_what_a_damaged_record_was() {
     node.local(&["backup", "old.backup"]).succeeds();
     change(&client, "rotate", "key").ok();
     node.stop();
-    rows.set("key/live/key", Some(Vec::new()));
+    rows.edit("key/live/key", |record| record["last_number"] = json!(3));
+    let damaged = rows.get("key/live/key");
     node.local(&["store", "accept"]).succeeds();
 
     assert!(node.local(&["store", "mend", "old.backup"]).fails().contains("1 of the store's"));
     generate(&node.start().root_client(), "key").is_error(502, UNREADABLE);
+    // It has the only copy of the second version.
+    assert_eq!(rows.get(&rows.paths("replaced/key/live/key/")[0]), damaged);
+}
+
+#[test]
+fn accepting_a_great_loss_takes_several_journal_entries_and_leaves_none_of_it() {
+    let (kes, mut node) = (Kes::empty(), Node::configured());
+    (0..300).for_each(|n| drop(Sample::of_kes_key(&kes, &format!("k{n}"))));
+    kes.migrate_to(node.init()).succeeds();
+    let rows = Rows::of(&node);
+    let entries = rows.paths("journal/").len();
+    assert_eq!(rows.0.execute("DELETE FROM entries WHERE path LIKE 'key/%'", []), Ok(300));
+
+    accept_loss(&node);
+    assert_eq!(rows.paths("journal/").len(), entries + 2);
+    joined(&node).local(&["store", "check"]).succeeds();
 }

@@ -6,6 +6,7 @@ mod crash;
 mod documents;
 mod fleet;
 mod formats;
+mod header;
 mod journal;
 mod records;
 mod rewrap;

@@ -60,7 +60,7 @@ impl Authenticator {
     }
 }
 
-/// Reads a value without checking its tag. Only the header needs this: it leads to the store key.
+/// Reads a value without checking its tag. It is for getting to the header and its store key.
 pub fn peek<T: DeserializeOwned>(path: &str, stored: &[u8]) -> Result<T> {
     parse(path, split(path, stored)?.1)
 }

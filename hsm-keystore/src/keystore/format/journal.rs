@@ -9,7 +9,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Authenticator, Digest, Edit, Id, path};
+use super::{Authenticator, Digest, Edit, Id, path, peek};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct JournalEntry {
@@ -61,6 +61,11 @@ pub struct Tip {
 pub struct BackupNote {
     pub at: Timestamp,
     pub versions_made: u64,
+}
+
+/// The header that a stored entry names, whether or not the entry is authentic.
+pub fn header_named_by(stored: &[u8]) -> Option<Digest> {
+    peek(path::JOURNAL, stored).ok().map(|entry: JournalEntry| entry.header)
 }
 
 impl Tip {

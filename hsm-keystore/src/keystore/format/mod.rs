@@ -6,20 +6,19 @@ mod journal;
 mod record;
 
 use std::fmt;
-use std::str::FromStr;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use envelope::{Authenticator, Digest, peek};
 pub use header::{Header, Recovery, StoredDocument, Wrapping};
-pub use journal::{BackupNote, Change, Position, Subject, Tip};
+pub use journal::{BackupNote, Change, Position, Subject, Tip, header_named_by};
 pub use record::{
     Deletion, KeyInfo, MOST_VERSIONS, Protection, Record, StoredVersion, VersionInfo,
 };
 
 pub mod path {
-    use super::Id;
+    use super::{Digest, Id};
 
     pub const HEADER: &str = "header";
     pub const BACKUP_NOTE: &str = "backup";
@@ -50,6 +49,11 @@ pub mod path {
         path.strip_prefix(LIVE).or_else(|| path.strip_prefix(DELETED))
     }
 
+    /// Where a value is kept that was overwritten at `path`.
+    pub fn replaced(path: &str, value: &[u8]) -> String {
+        format!("replaced/{path}/{}", hex::encode(&Digest::of(value).0[..8]))
+    }
+
     pub fn part(document: Id, index: usize) -> String {
         format!("part/{document}/{index:02}")
     }
@@ -58,10 +62,6 @@ pub mod path {
 /// A random name, written as 32 hexadecimal digits.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id(#[serde(with = "hex")] [u8; 16]);
-
-#[derive(Debug, thiserror::Error)]
-#[error("a version ID is 32 hexadecimal digits")]
-pub struct NotAnId;
 
 /// The latest change to a record or a document.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,14 +100,6 @@ impl Edit {
     pub(super) fn after(previous: Option<&Self>, action: Action) -> Self {
         let number = previous.map_or(1, |previous| previous.number + 1);
         Self { number, id: Id::random(), action, at: Timestamp::now() }
-    }
-}
-
-impl FromStr for Id {
-    type Err = NotAnId;
-
-    fn from_str(text: &str) -> Result<Self, NotAnId> {
-        hex::FromHex::from_hex(text).map(Self).map_err(|_| NotAnId)
     }
 }
 
