@@ -54,7 +54,7 @@ static GENUINE: LazyLock<Genuine> = LazyLock::new(|| {
     let seal = BASE64_STANDARD.decode(fields["recovery"]["sealed_store_key"].as_str().unwrap());
     let store_key = key.open(&seal.unwrap(), format!("{store} store key").as_bytes()).unwrap();
     let store_key = HmacKey::from_bytes(store_key[..].try_into().unwrap());
-    let masters = masters(&backup, &key).into_iter().collect();
+    let masters = masters(backup, &key).into_iter().collect();
     Genuine { identity, shares, info, key, header, store, store_key, masters }
 });
 
@@ -77,12 +77,12 @@ fn check_backup(file: &[u8]) -> bool {
         assert!(accepted(RecoveryKey::combine(&info, &GENUINE.shares)).is_none());
     }
     // Not even the store key lets a key pass for another name's.
-    let masters = masters(&backup, &GENUINE.key);
+    let masters = masters(backup, &GENUINE.key);
     assert!(masters.iter().all(|(name, master)| GENUINE.masters.get(name) == Some(master)));
     !masters.is_empty()
 }
 
-fn masters(backup: &Backup, key: &RecoveryKey) -> Vec<(String, [u8; 32])> {
+fn masters(backup: Backup, key: &RecoveryKey) -> Vec<(String, [u8; 32])> {
     let Some(unsealed) = accepted(backup.unseal(key)) else { return Vec::new() };
     unsealed.faults().iter().for_each(|fault| crate::support::assert_inert(fault));
     let of_name = |name: &str| {
