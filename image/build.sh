@@ -42,6 +42,7 @@ overlay() {
 
 stage_files() {
   overlay "$here/common/files" "$work/initrd"
+  overlay "$here/initrd/files" "$work/initrd"
   overlay "$here/common/files" "$work/system"
   "$repository/systemd/install.sh" "$binary" "$work/system"
   overlay "$here/system/files" "$work/system"
@@ -55,8 +56,10 @@ stage_files() {
   # The tools tree's mirrors, under the name that replaces mkosi's own list.
   mkdir -p "$work/sandbox/etc/apt/sources.list.d"
   awk '$1 == "deb" {
-    print "Types: deb\nURIs: " $(NF-2) "\nSuites: " $(NF-1) "\nComponents: " $NF
-    if (/check-valid-until=no/) print "Check-Valid-Until: no"
+    is_snapshot = /check-valid-until=no/
+    sub(/\[.*\]/, "")
+    print "Types: deb\nURIs: " $2 "\nSuites: " $3 "\nComponents: main non-free-firmware"
+    if (is_snapshot) print "Check-Valid-Until: no"
     print "Signed-By: /usr/share/keyrings/debian-archive-keyring.gpg\n"
   }' "$tools/etc/apt/sources.list" >"$work/sandbox/etc/apt/sources.list.d/mkosi.sources"
 
