@@ -3,7 +3,8 @@
 use std::fs;
 use std::net::TcpStream;
 
-use kesbox_harness::{Daemon, Etcd, Fleet, Run, Token, eventually};
+use kesbox_harness::{Daemon, Fleet, Run, Token, eventually};
+use kesbox_keystore::recovery::Custodian;
 use serde_json::json;
 
 use crate::rig::build::{IMAGE, write};
@@ -20,7 +21,12 @@ pub fn enrolled() -> (Container, Site) {
 fn enrolment_takes_the_console_and_then_closes_for_good() {
     let mut appliance = Container::appliance();
     let mut site = Site::for_container(appliance.notice());
-    let enrol = || site.enrol(&["--trial-token"]);
+    let settings = site.pack_same_version();
+    let enrol = || site.enrol_with(&settings, &["--trial-token"]);
+    assert_contains(&enrol().fails(), "not signed");
+    site.fleet.sign(&site.fleet.primary, &settings).succeeds();
+    assert_contains(&enrol().fails(), "secondary");
+    site.fleet.sign(&site.fleet.secondary, &settings).succeeds();
     assert!(TcpStream::connect("127.0.0.1:7373").is_err());
     assert_contains(&enrol().env_remove("KESBOX_CODE").fails(), "one-time code");
     assert_contains(&enrol().env("KESBOX_CODE", "0".repeat(20)).fails(), "one-time code");
@@ -44,10 +50,20 @@ fn enrolment_takes_the_console_and_then_closes_for_good() {
     assert_contains(&site.enrol(&["--trial-token"]).fails(), "misspelt");
     site.config = good;
 
-    site.enrol_and_serve(&["--trial-token"]);
+    site.enrol_with(&settings, &["--trial-token"]).succeeds();
+    site.push_policies(1);
     assert_eq!(site.fleet.path("recovery-shares").read_dir().unwrap().count(), 3);
-    site.client().create_key("app");
-    let data_key = site.client().generate("app", b"");
+    let data_key = site.new_key("app");
+
+    // The signers find every attempt in the log, and can tell theirs by its digest.
+    let mut log = site.changes(&[]);
+    log.retain(|record| record["action"] == "settings");
+    let outcomes = Vec::from_iter(log.iter().filter_map(|record| record["outcome"].as_str()));
+    assert_eq!(outcomes, ["failed", "failed", "done"]);
+    assert_eq!(log[4]["policy_bundle_sha256"], settings.digest);
+    assert_eq!(log[4]["identity"], site.operator.identity);
+    assert_eq!(log[4]["details"]["enrolment"]["store"], "create");
+
     assert_contains(&site.enrol(&["--trial-token"]).fails(), "only signed bundles");
     assert_contains(
         &site.command(&["status"]).env("MINIO_KES_API_KEY", stranger).fails(),
@@ -58,47 +74,36 @@ fn enrolment_takes_the_console_and_then_closes_for_good() {
     let notice = appliance.notice();
     assert_eq!((notice.code, notice.fingerprint), (None, site.notice.fingerprint.clone()));
     assert_eq!(site.wait_until_ready()["failed_units"], json!([]));
-    assert_eq!(
-        site.client().decrypt("app", &data_key.ciphertext, b"").bytes("plaintext"),
-        data_key.plaintext
-    );
+    site.assert_decrypts("app", &data_key);
 
     fs::remove_file(appliance.path("state/appliance/settings.json")).unwrap();
     appliance.power_cycle();
     site.notice = appliance.notice();
-    assert_contains(&site.enrol(&["--trial-token"]).fails(), "locked: the settings are missing");
+    let refusal = site.enrol_with(&settings, &["--trial-token"]).fails();
+    assert_contains(&refusal, "locked: the settings are missing");
 }
 
 #[test]
-fn an_appliance_joins_a_store_that_exists() {
+fn a_store_that_an_attempt_left_behind_is_taken_only_with_the_signed_custodians() {
     let mut appliance = Container::appliance();
     let mut site = Site::for_container(appliance.notice());
-    let etcd = Etcd::cluster(1);
-    site.put("etcd-ca.crt", fs::read(etcd.pki.ca_file()).unwrap());
-    site.put("etcd.crt", fs::read(&etcd.client.cert_file).unwrap());
-    site.put("secrets/etcd.key", fs::read(&etcd.client.key_file).unwrap());
-    let tls = json!({"ca": "etcd-ca.crt", "cert": "etcd.crt", "key": "secrets/etcd.key"});
-    site.config["keystore"] = json!({"etcd": {"endpoints": etcd.endpoints(), "tls": tls}});
-    site.enrol_and_serve(&["--trial-token"]);
-    site.client().create_key("app");
-    let data_key = site.client().generate("app", b"");
+    let unenrolled = fs::read(appliance.path("state/appliance/settings.json")).unwrap();
+    site.enrol(&["--trial-token"]).succeeds();
 
-    // A new disk, which reaches the same token.
-    let pin = fs::read(appliance.path("state/appliance/trial-pin.json")).unwrap();
-    let pin: serde_json::Value = serde_json::from_slice(&pin).unwrap();
-    site.put("hsm/secrets/pin", pin["content"].as_str().unwrap());
-    appliance.command(&["systemctl", "stop", "kesbox", "kesbox-control"]).succeeds();
-    fs::remove_dir_all(appliance.path("state/agent")).unwrap();
-    fs::remove_file(appliance.path("state/appliance/settings.json")).unwrap();
+    // As if the power had failed just before the settings were kept.
+    write(&appliance.path("state/appliance/settings.json"), unenrolled);
     site.notice = appliance.restart_control();
     site.wait_for_status("the gateway answers", |_| true);
-    assert_contains(&site.enrol(&[]).fails(), "--join");
-    site.enrol(&["--join"]).succeeds();
-    site.wait_until_ready();
-    assert_eq!(
-        site.client().decrypt("app", &data_key.ciphertext, b"").bytes("plaintext"),
-        data_key.plaintext
-    );
+    let first = site.sheet["recovery"]["custodians"][0].take();
+    site.sheet["recovery"]["custodians"][0] = json!(Custodian::generate().1.to_string());
+    assert_contains(&site.enrol(&["--trial-token"]).fails(), "--join");
+    assert_contains(&site.enrol(&["--trial-token", "--empty"]).fails(), "left a store");
+    assert_contains(&site.enrol(&["--trial-token", "--join"]).fails(), first.as_str().unwrap());
+    assert!(TcpStream::connect("127.0.0.1:7373").is_err());
+
+    site.sheet["recovery"]["custodians"][0] = first;
+    site.enrol_and_serve(&["--trial-token", "--join"]);
+    site.new_key("app");
 }
 
 #[test]

@@ -19,9 +19,9 @@ use super::remote::Operation;
 pub enum Request {
     /// Answered with a [`Status`].
     Status,
-    /// Followed by unsigned settings, and answered with the seconds in which to confirm them.
+    /// Followed by signed settings, and answered with the seconds in which to confirm them.
     Enrol(Enrolment),
-    /// Followed by signed settings, and answered likewise.
+    /// Likewise, once it is enrolled.
     Apply,
     /// Followed by a signed update and, once that is accepted, by its files.
     Update,

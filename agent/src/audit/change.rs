@@ -31,6 +31,8 @@ pub enum Action {
     // An appliance's.
     Settings,
     Update,
+    UpdateConfirm,
+    UpdateRollback,
     Order,
     Download,
 }

@@ -21,6 +21,24 @@ fn put_kes_store(site: &Site) {
     }
 }
 
+impl Site {
+    pub(super) fn assert_serves_kes_keys(&self) {
+        let client = self.client();
+        for vector in vectors::list("keys", 12) {
+            let reply =
+                client.get(&format!("/v1/key/describe/{}", text(&vector, "name"))).ok().json();
+            for field in ["algorithm", "created_at", "created_by"] {
+                assert_eq!(reply[field], vector["describe"][field], "{vector}");
+            }
+        }
+        for vector in vectors::list("ciphertexts", 109) {
+            let (ciphertext, context) = (bytes(&vector, "ciphertext"), bytes(&vector, "context"));
+            let reply = client.decrypt(text(&vector, "key"), &ciphertext, &context);
+            assert_eq!(reply.ok().json()["plaintext"], vector["plaintext"], "{vector}");
+        }
+    }
+}
+
 #[track_caller]
 fn assert_nothing_moved(site: &Site) {
     site.client().get("/v1/key/describe/created").is_error(404, "key does not exist");
@@ -56,18 +74,7 @@ fn an_order_needs_two_signatures_and_its_own_input_and_works_once() {
     // None of that has used it up.
     let flags = [FROM, &["--skip", "planted"]].concat();
     assert_contains(&site.run(&order, &flags).succeeds(), "Moved and checked  12");
-    let client = site.client();
-    for vector in vectors::list("keys", 12) {
-        let reply = client.get(&format!("/v1/key/describe/{}", text(&vector, "name"))).ok().json();
-        for field in ["algorithm", "created_at", "created_by"] {
-            assert_eq!(reply[field], vector["describe"][field], "{vector}");
-        }
-    }
-    for vector in vectors::list("ciphertexts", 109) {
-        let (ciphertext, context) = (bytes(&vector, "ciphertext"), bytes(&vector, "context"));
-        let reply = client.decrypt(text(&vector, "key"), &ciphertext, &context);
-        assert_eq!(reply.ok().json()["plaintext"], vector["plaintext"], "{vector}");
-    }
+    site.assert_serves_kes_keys();
     assert_contains(&site.run(&order, &flags).fails(), "has been used");
     let records = site.records_of(&order);
     assert_eq!(records.len(), 2);

@@ -1,14 +1,14 @@
 //! What an operator does without a shell, on the appliance's own root in a container.
 
+mod fleet;
 mod migration;
 mod records;
 mod recovery;
 mod store;
 
-use std::fs;
 use std::process::Command;
 
-use kesbox_harness::{Bundle, DataKey, Run, kesbox};
+use kesbox_harness::{Bundle, Run, kesbox};
 use serde_json::Value;
 
 use crate::rig::Site;
@@ -49,24 +49,7 @@ impl Site {
         command
     }
 
-    /// The audit log's changes that name a bundle: the intent, then the outcome.
     fn records_of(&self, bundle: &Bundle) -> Vec<Value> {
-        self.command(&["audit-export", "-o", "whole.zst"]).succeeds();
-        let show =
-            ["audit", "show", "--json", "--changes", "--bundle", &bundle.digest, "whole.zst"];
-        let shown = self.at_desk(&show).succeeds();
-        fs::remove_file(self.fleet.path("whole.zst")).unwrap();
-        shown.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-    }
-
-    fn new_key(&self, name: &str) -> DataKey {
-        self.client().create_key(name);
-        self.client().generate(name, b"")
-    }
-
-    #[track_caller]
-    fn assert_decrypts(&self, name: &str, data_key: &DataKey) {
-        let reply = self.client().decrypt(name, &data_key.ciphertext, b"");
-        assert_eq!(reply.ok().bytes("plaintext"), data_key.plaintext);
+        self.changes(&["--bundle", &bundle.digest])
     }
 }

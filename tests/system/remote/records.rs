@@ -78,6 +78,7 @@ fn bundles_are_audited_and_a_damaged_log_takes_an_order() {
         (&records[0]["action"], &records[1]["outcome"]),
         (&json!("update"), &json!("failed"))
     );
+    assert_eq!(site.status()["rolled_back"], json!(null));
 
     site.command(&["audit-export", "-o", "before.zst"]).succeeds();
     let logged = ["audit", "bundle", &good.digest, "before.zst", "-o", "logged.tar.gz"];

@@ -54,7 +54,6 @@ fn another_appliance_recovers_from_a_backup_and_shares_that_the_operator_cannot_
     let mut appliance = Container::appliance();
     site.notice = appliance.notice();
     site.enrol(&["--trial-token", "--empty"]).succeeds();
-    site.apply_settings().succeeds();
 
     let rehearsal = site.draft(&[&["rehearse"], BACKUP].concat());
     site.fleet.sign(&site.fleet.primary, &rehearsal).succeeds();

@@ -1,8 +1,11 @@
 //! A real systemd, booted by systemd-nspawn with a network of its own.
 
 use std::fs::{self, File};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
+use std::{io, thread};
 
 use kesbox_harness::{Daemon, Run, Signal, eventually};
 use nix::sched::{CloneFlags, setns};
@@ -29,6 +32,16 @@ impl Container {
 
     /// The appliance's own root. Folders stand for its partitions, and a file for the LUKS header.
     pub fn appliance() -> Self {
+        Self::appliance_with(None)
+    }
+
+    /// The built-in token's folder stands for an HSM that both reach.
+    pub fn appliance_with_token_of(other: &Self) -> Self {
+        let token = other.path("state/hsm");
+        Self::appliance_with(Some(format!("--bind={}:/var/lib/kesbox/hsm", token.display())))
+    }
+
+    fn appliance_with(option: Option<String>) -> Self {
         Self::start(&IMAGE_ROOT, |folder| {
             fs::copy(binary(), folder.join("root/usr/bin/kesbox")).unwrap();
             write(&folder.join("state/appliance/disk.key"), "inner key");
@@ -37,13 +50,14 @@ impl Container {
             let format = "cryptsetup luksFormat -q --pbkdf=pbkdf2 --pbkdf-force-iterations=1000 luks state/appliance/disk.key";
             in_tools(folder, &Vec::from_iter(format.split(' '))).succeeds();
             let bind = |name, place| format!("--bind={}:{place}", folder.join(name).display());
-            vec![
+            let options = [
                 "--read-only".into(),
                 "--tmpfs=/var:mode=755".into(),
                 bind("state", "/var/lib/kesbox"),
                 bind("boot", "/boot"),
                 bind("luks", "/dev/disk/by-partlabel/kesbox-state"),
-            ]
+            ];
+            options.into_iter().chain(option).collect()
         })
     }
 
@@ -83,6 +97,30 @@ impl Container {
         eventually(unit, || self.command(&["systemctl", "is-active", unit]).run().code == Some(0));
     }
 
+    pub fn enter_network(&self) {
+        setns(self.network(), CloneFlags::CLONE_NEWNET).unwrap();
+    }
+
+    /// Makes a port on its loopback answer on that of the calling thread's network too.
+    pub fn forward(&self, port: u16) {
+        let address = (Ipv4Addr::LOCALHOST, port);
+        let (listener, network) = (TcpListener::bind(address).unwrap(), self.network());
+        thread::spawn(move || {
+            setns(network, CloneFlags::CLONE_NEWNET).unwrap();
+            for near in listener.incoming().map(Result::unwrap) {
+                let Ok(far) = TcpStream::connect(address) else { continue };
+                let (near, far) = (Arc::new(near), Arc::new(far));
+                for (from, to) in [(near.clone(), far.clone()), (far, near)] {
+                    to.set_nodelay(true).unwrap();
+                    thread::spawn(move || {
+                        let _ = io::copy(&mut &*from, &mut &*to);
+                        to.shutdown(Shutdown::Write)
+                    });
+                }
+            }
+        });
+    }
+
     /// Kills everything in it, and boots it again with a new network.
     pub fn power_cycle(&mut self) {
         self.cut_power();
@@ -102,9 +140,12 @@ impl Container {
 
     fn boot(&mut self) {
         fs::create_dir(&self.cgroup).unwrap();
-        let nspawn = "systemd-nspawn --directory=root --boot --private-network --console=read-only \
+        let nspawn = "systemd-nspawn --boot --private-network --console=read-only \
                       --system-call-filter=@memlock --register=no --keep-unit --link-journal=no --resolv-conf=off --timezone=off";
-        let mut command = in_tools(self.folder.path(), &Vec::from_iter(nspawn.split_whitespace()));
+        // It sees the other containers' folders too, one of which may hold its token.
+        let all = self.folder.path().parent().unwrap();
+        let mut command = in_tools(all, &Vec::from_iter(nspawn.split_whitespace()));
+        command.arg("--directory").arg(self.path("root"));
         let nspawn = self
             .nspawn
             .insert(Daemon::start(command.args(&self.options).env("CGROUP", &self.cgroup)));
@@ -113,11 +154,11 @@ impl Container {
             fs::read_to_string(&processes).ok()?.lines().next().map(str::to_owned)
         });
         self.wait_for_unit("multi-user.target");
-        setns(
-            File::open(format!("/proc/{}/ns/net", self.leader)).unwrap(),
-            CloneFlags::CLONE_NEWNET,
-        )
-        .unwrap();
+        self.enter_network();
+    }
+
+    fn network(&self) -> File {
+        File::open(format!("/proc/{}/ns/net", self.leader)).unwrap()
     }
 
     fn cut_power(&mut self) {
@@ -132,7 +173,7 @@ impl Container {
 
 impl Drop for Container {
     fn drop(&mut self) {
-        if std::thread::panicking() {
+        if thread::panicking() {
             let journal = self.command(&["journalctl", "--no-pager", "--lines=60"]).run();
             eprintln!("--- end of the container's journal\n{}", journal.stdout);
         }

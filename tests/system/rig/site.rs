@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use kesbox_harness::{Bundle, Client, Credentials, Fleet, Pki, Protocol, Run, kesbox, repository};
+use kesbox_harness::{
+    Bundle, Client, Credentials, DataKey, Fleet, Pki, Protocol, Run, kesbox, repository,
+};
 use kesbox_keystore::recovery::Custodian;
 use serde_json::{Value, json};
 
@@ -29,6 +31,8 @@ pub struct Site {
     /// `appliance.yaml` and `config.yaml`, written out before each use.
     pub sheet: Value,
     pub config: Value,
+    /// Of the appliance that it is talking to.
+    pub name: &'static str,
     pub notice: Notice,
     agent: SocketAddr,
     gateway: SocketAddr,
@@ -50,8 +54,6 @@ impl Notice {
 }
 
 impl Site {
-    pub const NAME: &str = "kms-1";
-
     /// For a container, which has the appliance's own ports on loopback.
     pub fn for_container(notice: Notice) -> Self {
         let [agent, gateway] = [7373, 7374].map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
@@ -80,7 +82,8 @@ impl Site {
         config["admin"]["identity"] = json!(operator.identity);
         config["hsm"]["timeout"] = json!("30s");
 
-        let site = Self { fleet, pki, operator, sheet, config, notice, agent, gateway };
+        let site =
+            Self { fleet, pki, operator, sheet, config, name: "kms-1", notice, agent, gateway };
         site.put("ca.crt", fs::read(site.pki.ca_file()).unwrap());
         site.use_certificate(&server);
         site
@@ -111,11 +114,15 @@ impl Site {
         command
     }
 
-    /// The store's shares land in the fleet's `recovery-shares`.
+    /// Packs and signs the settings as they now are. The store's shares land in the fleet's
+    /// `recovery-shares`.
     pub fn enrol(&self, flags: &[&str]) -> Command {
-        self.write_settings();
-        let mut command = self.command(&["enrol", "settings", "--name", Self::NAME]);
-        command.args(flags);
+        self.enrol_with(&self.signed(self.pack_same_version()), flags)
+    }
+
+    pub fn enrol_with(&self, settings: &Bundle, flags: &[&str]) -> Command {
+        let mut command = self.command(&["enrol", "--name", self.name]);
+        command.arg(&settings.file).args(flags);
         command
     }
 
@@ -139,6 +146,10 @@ impl Site {
     /// Packs the settings, unsigned, under the next version.
     pub fn pack_settings(&mut self) -> Bundle {
         self.sheet["version"] = json!(self.sheet["version"].as_u64().unwrap() + 1);
+        self.pack_same_version()
+    }
+
+    pub fn pack_same_version(&self) -> Bundle {
         self.write_settings();
         let key = self.status()["sealing_key"].as_str().unwrap().to_owned();
         self.pack(&["settings", "settings", "--seal-to", &key])
@@ -191,6 +202,38 @@ impl Site {
         Client::new(&self.url(), tls, Protocol::Http1)
     }
 
+    pub fn new_key(&self, name: &str) -> DataKey {
+        self.client().create_key(name);
+        self.client().generate(name, b"")
+    }
+
+    #[track_caller]
+    pub fn assert_decrypts(&self, name: &str, data_key: &DataKey) {
+        let reply = self.client().decrypt(name, &data_key.ciphertext, b"");
+        assert_eq!(reply.ok().bytes("plaintext"), data_key.plaintext);
+    }
+
+    /// The audit log's changes that pass a filter of `audit show`: each intent, then its outcome.
+    pub fn changes(&self, filter: &[&str]) -> Vec<Value> {
+        self.command(&["audit-export", "-o", "whole.zst"]).succeeds();
+        let export = self.fleet.path("whole.zst");
+        let shown = kesbox()
+            .args(["audit", "show", "--json", "--changes"])
+            .args(filter)
+            .arg(&export)
+            .succeeds();
+        fs::remove_file(export).unwrap();
+        shown.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// What the audit log says became of each image, such as `update-rollback 2`.
+    pub fn fates_of_images(&self) -> Vec<String> {
+        let fate = |change: Value| {
+            Some(format!("{} {}", change["action"].as_str()?, change["details"]["image"].as_u64()?))
+        };
+        self.changes(&[]).into_iter().filter_map(fate).collect()
+    }
+
     pub fn url(&self) -> String {
         format!("https://{}", self.agent)
     }
@@ -200,13 +243,13 @@ impl Site {
         self.fleet.path(format!("custodian-{number}.key"))
     }
 
-    fn write_settings(&self) {
+    pub fn write_settings(&self) {
         self.put("appliance.yaml", self.sheet.to_string());
         self.put("config.yaml", self.config.to_string());
         self.put("trust.json", fs::read(self.fleet.trust_file()).unwrap());
     }
 
-    fn pack(&self, arguments: &[&str]) -> Bundle {
+    pub fn pack(&self, arguments: &[&str]) -> Bundle {
         let file = tempfile::tempdir_in(self.fleet.path("")).unwrap().keep().join("bundle.tar.gz");
         let mut pack = self.command(&["pack"]);
         pack.args(arguments).args(["--author", "ann", "--ticket", "OPS-1", "--out"]).arg(&file);

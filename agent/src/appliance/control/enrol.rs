@@ -1,4 +1,7 @@
-//! Enrolment: the one time that unsigned settings are accepted, from whoever reads the console.
+//! Enrolment: the one time that settings bring their own trust file, from whoever reads the console.
+//!
+//! The appliance cannot know who the right signers are. It logs every attempt with its signatures,
+//! and they look for their own there.
 //!
 //! A failed attempt deletes nothing, so no token, store or share can be lost by trying again.
 
@@ -9,16 +12,19 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use kesbox_policy::{Quoted, is_valid_name};
+use kesbox_policy::{Expected, Quoted, is_valid_name};
 use zeroize::Zeroizing;
 
+use super::remote::Running;
 use super::trial::{self, Purpose};
 use super::{Caller, Control, receive_bundle, state};
 use crate::appliance::channel::Channel;
 use crate::appliance::disk_recovery::SealedDiskKey;
 use crate::appliance::protocol::{Enrolment, Shares, StoreSetup};
-use crate::appliance::settings::{File, Settings};
-use crate::appliance::{AGENT_CONFIG, SHARES, stored, system};
+use crate::appliance::remote::task::Task;
+use crate::appliance::settings::{self, File, Settings};
+use crate::appliance::{SHARES, stored, system};
+use crate::audit::Action;
 use crate::files;
 
 const PIN: &str = "hsm/secrets/pin";
@@ -46,6 +52,8 @@ impl Control {
         );
 
         let mut settings = Settings::of_bundle(bundle.candidate(), name, key, None)?;
+        let verified =
+            settings.trust.verify(&bundle, Expected { kind: settings::KIND, fleet: None })?;
         ensure!(
             settings.sheet.operators.contains(&caller.identity),
             "you ({}) are not among the `operators` in appliance.yaml",
@@ -60,7 +68,8 @@ impl Control {
             let pin = trial_token().context("cannot create the trial token")?;
             files.insert(PIN.to_owned(), File(pin.as_bytes().into()));
         }
-        self.begin_trial(&mut turn, settings, Purpose::Enrolment(enrolment), channel)
+        let change = caller.brings(Action::Settings, &verified).with("enrolment", &enrolment);
+        self.begin_trial(&mut turn, settings, Purpose::Enrolment(enrolment), change, channel)
     }
 
     pub(super) fn shares(&self) -> Result<Shares> {
@@ -83,17 +92,11 @@ impl Control {
 
 /// Creates or joins the store, and starts the agent.
 pub(super) fn set_up(enrolment: &Enrolment, settings: &Settings) -> Result<()> {
-    let mut init =
-        system::as_agent(&["StateDirectory=kesbox/shares"], ["init", "--config", AGENT_CONFIG]);
-    match (enrolment.store, &settings.sheet.recovery) {
-        (StoreSetup::Empty, _) => return Ok(()),
-        (StoreSetup::Join, _) => init.arg("--join"),
-        (StoreSetup::Create, None) => init.arg("--no-recovery"),
-        (StoreSetup::Create, Some(recovery)) => init
-            .args(recovery.custodians.iter().map(|custodian| format!("--custodian={custodian}")))
-            .args(["--threshold", &recovery.threshold.to_string(), "--shares", SHARES]),
-    };
-    system::run(&mut init)?;
+    let (store, custodians) = (enrolment.store, settings.sheet.custodians());
+    Running::start(&Task::SetUp { store, custodians })?.end()?;
+    if store == StoreSetup::Empty {
+        return Ok(());
+    }
     // SoftHSM does not sync the wrapping key that it has just made.
     nix::unistd::sync();
     trial::restart_agent()

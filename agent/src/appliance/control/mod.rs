@@ -34,6 +34,7 @@ use super::disk_recovery::{self, SealedDiskKey};
 use super::protocol::{Change, Code, Fingerprint, Request};
 use super::settings::Settings;
 use super::{CONTROL_SOCKET, system};
+use crate::audit;
 use crate::console::Console;
 use crate::inert::Inert;
 
@@ -66,6 +67,13 @@ struct Caller {
     connected: Instant,
 }
 
+impl Caller {
+    /// The audit record of a bundle: all of it, its signers, and the operator who brought it.
+    fn brings(&self, action: audit::Action, bundle: &VerifiedBundle) -> audit::Change {
+        audit::Change::of_bundle(action, bundle).by(self.identity)
+    }
+}
+
 /// Brings the appliance up and serves the gateway for ever.
 pub fn run() -> Result<()> {
     system::version()?;
@@ -95,6 +103,9 @@ fn serve() -> Result<()> {
     };
     let listener = listen()?;
     control.restore(&mut control.changing.lock())?;
+    if let Err(error) = control.record_rollback() {
+        tracing::error!("the return from the last update is not in the audit log: {error:#}");
+    }
     system::systemctl(&["restart", "--no-block", "kesbox-gateway.service"])?;
     sd_notify::notify(&[NotifyState::Ready])?;
 
@@ -172,7 +183,7 @@ impl Control {
                 channel.send(&self.confirm_settings(caller, digest)?)
             }
             Request::Confirm(Change::Update(version)) => {
-                channel.send(&self.confirm_update(version)?)
+                channel.send(&self.confirm_update(caller, version)?)
             }
             Request::Shares => channel.send(&self.shares()?),
             Request::Unlock => self.unlock(channel),

@@ -16,6 +16,7 @@ use crate::appliance::disk_recovery;
 use crate::appliance::protocol::{Enrolment, Health, Verdict};
 use crate::appliance::settings::{self, Settings};
 use crate::appliance::system::{self, AGENT};
+use crate::audit::{Action, Change};
 use crate::inert::Inert;
 
 pub(super) struct Trial {
@@ -49,9 +50,8 @@ impl Control {
             "the new trust.json does not accept the bundle that carries it; sign with keys that both trust",
         )?;
         let purpose = Purpose::Change { agent_was: system::settled_health()? };
-        self.record_settings(caller, &verified)?;
-        self.begin_trial(&mut turn, settings, purpose, channel)
-            .inspect_err(|error| self.record_settings_outcome(Err(format!("{error:#}"))))
+        let change = caller.brings(Action::Settings, &verified);
+        self.begin_trial(&mut turn, settings, purpose, change, channel)
     }
 
     pub(super) fn begin_trial(
@@ -59,11 +59,16 @@ impl Control {
         turn: &mut Installer,
         settings: Settings,
         purpose: Purpose,
+        change: Change,
         channel: &mut Channel,
     ) -> Result<()> {
-        let staged = Staged::checked(&settings)?;
-        // The caller's connection may not outlive the next steps, so it is answered first.
-        channel.send(&settings.sheet.confirm_within().as_secs())?;
+        self.record_settings(change)?;
+        let staged = Staged::checked(&settings)
+            // The caller's connection may not outlive the next steps, so it is answered first.
+            .and_then(|staged| {
+                channel.send(&settings.sheet.confirm_within().as_secs()).map(|()| staged)
+            })
+            .inspect_err(|error| self.record_settings_outcome(Err(format!("{error:#}"))))?;
         sleep(Duration::from_millis(200));
 
         let installed = turn.install(staged, Some(&settings)).and_then(|()| match purpose {

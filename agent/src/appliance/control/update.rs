@@ -17,7 +17,7 @@ use crate::appliance::channel::Channel;
 use crate::appliance::protocol::{Health, Verdict};
 use crate::appliance::update::{FILE_LIMIT, KIND, Update};
 use crate::appliance::{stored, system};
-use crate::audit::Action;
+use crate::audit::{Action, Change};
 
 /// Runs in a boot that is on trial, and ends it. It is systemd's, so it works when we do not.
 const ROLLBACK: &str = "kesbox-rollback.timer";
@@ -31,6 +31,7 @@ struct Attempt {
     version: u64,
     /// An agent that lacked its HSM before the update need not have it afterwards.
     agent_was: Health,
+    rollback_is_logged: bool,
 }
 
 impl Control {
@@ -52,11 +53,9 @@ impl Control {
         }
         update.require_files_in(staging.path())?;
 
-        let record = Record::of_bundle(Action::Update, caller, &verified)?;
-        stored::write(
-            &state::path(ATTEMPT),
-            &Attempt { version, agent_was: system::settled_health()? },
-        )?;
+        let record = Record::begin(caller.brings(Action::Update, &verified))?;
+        let agent_was = system::settled_health()?;
+        Attempt { version, agent_was, rollback_is_logged: false }.write()?;
         let sysupdate = || {
             let mut command = Command::new("/usr/lib/systemd/systemd-sysupdate");
             command.arg("--transfer-source").arg(staging.path());
@@ -64,13 +63,14 @@ impl Control {
         };
         // Emptying the idle slot first lets an image that was rolled back be tried again.
         let installed = system::run(sysupdate().args(["vacuum", "--instances-max=1"]))
-            .and_then(|_| system::run(sysupdate().args(["update", &version.to_string()])));
-        record.finish(installed.as_ref().map(drop).map_err(|error| format!("{error:#}")));
-        installed?;
+            .and_then(|_| system::run(sysupdate().args(["update", &version.to_string()])))
+            // What was never installed is not rolled back.
+            .inspect_err(|_| drop(std::fs::remove_file(state::path(ATTEMPT))));
+        record.finish_as(installed)?;
         self.reboot_after(channel, &turn)
     }
 
-    pub(super) fn confirm_update(&self, version: u64) -> Result<Verdict> {
+    pub(super) fn confirm_update(&self, caller: &Caller, version: u64) -> Result<Verdict> {
         let _turn = self.changing.lock();
         let running = system::version()?;
         if self.is_rebooting.load(Ordering::Relaxed) {
@@ -85,7 +85,10 @@ impl Control {
             if let Some(verdict) = trial::worse_than(self.agent_was()?)? {
                 return Ok(verdict);
             }
-            system::run(Command::new("/usr/lib/systemd/systemd-bless-boot").arg("good"))?;
+            let change = Change::new(Action::UpdateConfirm).by(caller.identity);
+            let record = Record::begin(change.with("image", version))?;
+            let mut bless = Command::new("/usr/lib/systemd/systemd-bless-boot");
+            record.finish_as(system::run(bless.arg("good")))?;
             system::systemctl(&["stop", ROLLBACK])?;
             tracing::info!("image {version} is confirmed");
         }
@@ -111,17 +114,38 @@ impl Control {
 
     /// The version that the appliance went back from, if the latest update failed.
     pub(super) fn rolled_back(&self) -> Result<Option<u64>> {
-        let running = system::version()?;
-        let attempted =
-            stored::read::<Attempt>(&state::path(ATTEMPT))?.map(|attempt| attempt.version);
-        Ok(attempted
-            .filter(|&version| version > running && !self.is_rebooting.load(Ordering::Relaxed)))
+        let failed = Attempt::failed()?.filter(|_| !self.is_rebooting.load(Ordering::Relaxed));
+        Ok(failed.map(|attempt| attempt.version))
+    }
+
+    /// An image that fails cannot be relied on to say so, so the one that takes over does.
+    pub(super) fn record_rollback(&self) -> Result<()> {
+        let Some(attempt) = Attempt::failed()?.filter(|attempt| !attempt.rollback_is_logged) else {
+            return Ok(());
+        };
+        let change = Change::new(Action::UpdateRollback).with("image", attempt.version);
+        Record::begin(change.with("running", system::version()?))?
+            .finish_as(Attempt { rollback_is_logged: true, ..attempt }.write())
     }
 
     fn agent_was(&self) -> Result<Health> {
         self.state()?;
-        Ok(stored::read::<Attempt>(&state::path(ATTEMPT))?
-            .map_or(Health::Up, |attempt| attempt.agent_was))
+        Ok(Attempt::read()?.map_or(Health::Up, |attempt| attempt.agent_was))
+    }
+}
+
+impl Attempt {
+    fn read() -> Result<Option<Self>> {
+        stored::read(&state::path(ATTEMPT))
+    }
+
+    fn failed() -> Result<Option<Self>> {
+        let running = system::version()?;
+        Ok(Self::read()?.filter(|attempt| attempt.version > running))
+    }
+
+    fn write(&self) -> Result<()> {
+        stored::write(&state::path(ATTEMPT), self)
     }
 }
 

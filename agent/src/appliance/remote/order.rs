@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use kesbox_policy::{Candidate, Digest, Manifest, Quoted};
 use serde::{Deserialize, Serialize};
 
+use crate::appliance::settings::Custodians;
 use crate::files::MIB;
 
 pub const KIND: &str = "order";
@@ -197,6 +198,12 @@ impl Order {
             _ => {}
         }
         Ok(())
+    }
+}
+
+impl Target {
+    pub fn custodians(&self) -> Custodians {
+        Custodians { keys: self.custodians.clone(), threshold: self.threshold }
     }
 }
 

@@ -12,17 +12,19 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
+use kesbox_keystore::Keystore;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use zeroize::Zeroizing;
 
-use super::order::{Action, INPUT_LIMIT, KeyPlaces, Loss, Order, Target};
+use super::order::{Action, INPUT_LIMIT, KeyPlaces, Loss, Order};
 use super::{Reply, Report, kes_keys};
 use crate::appliance::channel::Channel;
-use crate::appliance::settings::File;
-use crate::appliance::{AGENT_CONFIG, AGENT_STATE, SHARES};
+use crate::appliance::protocol::StoreSetup;
+use crate::appliance::settings::{Custodians, File};
+use crate::appliance::{AGENT_CONFIG, AGENT_STATE, SHARES, system};
 use crate::audit::{self, Change, ChangeLog, Cursor, Exported};
 use crate::config::Config;
 use crate::session::{Session, runtime};
@@ -39,6 +41,11 @@ const MOST_FINDINGS: usize = 1000;
 pub(in crate::appliance) enum Task {
     /// Answered once the change is logged, and again after control has sent its outcome.
     Record(Change),
+    /// Enrolment's.
+    SetUp {
+        store: StoreSetup,
+        custodians: Custodians,
+    },
     KeyPlaces,
     Loss,
     AuditExport(Option<Cursor>),
@@ -69,6 +76,7 @@ fn perform(control: &mut Channel) -> Result<()> {
     env::set_current_dir(&scratch)?;
     match task {
         Task::Record(change) => record(control, change),
+        Task::SetUp { store, custodians } => answer(control, || set_up(store, &custodians)),
         Task::KeyPlaces => answer(control, key_places),
         Task::Loss => answer(control, loss),
         Task::AuditExport(cursor) => {
@@ -93,6 +101,31 @@ fn record(control: &mut Channel, change: Change) -> Result<()> {
         control.receive().unwrap_or_else(|_| Err("the control service stopped".into()));
     runtime.block_on(pending.finish(&outcome));
     control.send(&Reply::Done(()))
+}
+
+/// An earlier attempt may have left a store behind, so each way ends with one that has the
+/// custodians whom the signers saw, or with none.
+fn set_up(store: StoreSetup, custodians: &Custodians) -> Result<()> {
+    let has_joined = runtime()?.block_on(Keystore::has_joined(AGENT_STATE.as_ref()))?;
+    let mut init = kesbox(&["init"]);
+    match (store, custodians.threshold) {
+        (StoreSetup::Empty, _) if has_joined => {
+            bail!("an earlier attempt left a store; use --join")
+        }
+        (StoreSetup::Empty, _) => return Ok(()),
+        (StoreSetup::Join, _) if has_joined => return require_custodians(custodians),
+        (StoreSetup::Join, _) => init.arg("--join"),
+        (StoreSetup::Create, None) => init.arg("--no-recovery"),
+        (StoreSetup::Create, Some(_)) => init.args(custodian_flags(custodians)),
+    };
+    system::run(&mut init)?;
+    require_custodians(custodians)
+}
+
+fn custodian_flags(Custodians { keys, threshold }: &Custodians) -> impl Iterator<Item = String> {
+    (keys.iter().map(|key| format!("--custodian={key}")))
+        .chain(threshold.map(|threshold| format!("--threshold={threshold}")))
+        .chain([format!("--shares={SHARES}")])
 }
 
 fn key_places() -> Result<KeyPlaces> {
@@ -145,7 +178,7 @@ fn carry_out(
     const BACKUP: &str = "the-uploaded-backup";
     let mut command = match order.action {
         Action::Migrate => {
-            require_custodians(&order.appliance)?;
+            require_custodians(&order.appliance.custodians())?;
             kes_keys::unpack(&input, "uploaded-keys".as_ref())?;
             fs::write("kes.yaml", "keystore: {fs: {path: uploaded-keys}}")?;
             bare_kesbox(&["migrate", "--from", "kes.yaml", "--to", AGENT_CONFIG])
@@ -157,10 +190,8 @@ fn carry_out(
             command
         }
         Action::Custodians => {
-            let mut command = kesbox(&["recover", "custodians", "--shares", SHARES]);
-            let target = &order.appliance;
-            command.args(target.custodians.iter().map(|key| format!("--custodian={key}")));
-            command.args(target.threshold.map(|threshold| format!("--threshold={threshold}")));
+            let mut command = kesbox(&["recover", "custodians"]);
+            command.args(custodian_flags(&order.appliance.custodians()));
             command
         }
         Action::PrepareRewrap => kesbox(&["hsm", "rewrap", "--prepare"]),
@@ -190,9 +221,8 @@ fn carry_out(
     report(&mut command)
 }
 
-/// New keys are sealed to the store's custodians. Whoever enrolled chose those alone, and later
-/// settings do not change them.
-fn require_custodians(named: &Target) -> Result<()> {
+/// New keys are sealed to the store's custodians. Settings alone do not change those.
+fn require_custodians(named: &Custodians) -> Result<()> {
     let session = Session::open(AGENT_CONFIG.as_ref())?;
     // The survey proves that the header is authentic.
     let recovery = session.block_on(session.keystore.survey())?.copy.recovery()?;
@@ -200,9 +230,9 @@ fn require_custodians(named: &Target) -> Result<()> {
     let threshold = recovery.as_ref().map(|info| info.threshold());
     ensure!(
         threshold == named.threshold
-            && actual == named.custodians.iter().map(String::as_str).collect::<BTreeSet<_>>(),
-        "the store's custodians are not those that the order names, but {} of {actual:?}; \
-         run a `custodians` order first",
+            && actual == named.keys.iter().map(String::as_str).collect::<BTreeSet<_>>(),
+        "the store's custodians are not those in appliance.yaml, but {} of {actual:?}; \
+         name those, or replace them with a `custodians` order first",
         threshold.unwrap_or(0)
     );
     Ok(())

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::folder::Folder;
 pub use self::secrets::{SealingKey, SealingRecipient, seal};
-pub use self::sheet::{Recovery, Sheet};
+pub use self::sheet::{Custodians, Recovery, Sheet};
 use super::{AGENT_PORT, AGENT_STATE};
 use crate::config::Config;
 use crate::tls::Acceptor;
@@ -90,6 +90,10 @@ impl TryFrom<Content> for Settings {
         let (sheet, trust) = parse(|path| content.files.get(path).map(|file| &file.0[..]))?;
         Ok(Self { sheet, trust, content })
     }
+}
+
+pub fn sheet_in(bundle: &Candidate) -> Result<Sheet> {
+    Ok(parse(|wanted| Some(bundle.files().find(|(path, _)| *path == wanted)?.1))?.0)
 }
 
 /// Checks that the agent could start with this configuration, and would keep its keys.

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use kesbox_keystore::recovery::{Custodian, Kit};
 use kesbox_policy::Identity;
 use serde::de::Error;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::appliance::firewall::Firewall;
 use crate::config::scalar::{Period, Scalar, duration};
@@ -33,6 +33,13 @@ pub struct Recovery {
     pub threshold: u8,
 }
 
+/// A [`Recovery`], or the lack of one, as text.
+#[derive(Serialize, Deserialize)]
+pub struct Custodians {
+    pub keys: Vec<String>,
+    pub threshold: Option<u8>,
+}
+
 impl Sheet {
     pub(super) fn parse(yaml: &str) -> Result<Self> {
         let sheet: Self = serde_saphyr::from_str_with_options(
@@ -52,6 +59,14 @@ impl Sheet {
             Kit::new(custodians, *threshold)?;
         }
         Ok(sheet)
+    }
+
+    pub fn custodians(&self) -> Custodians {
+        let keys = self.recovery.iter().flat_map(|recovery| &recovery.custodians);
+        Custodians {
+            keys: keys.map(ToString::to_string).collect(),
+            threshold: self.recovery.as_ref().map(|recovery| recovery.threshold),
+        }
     }
 
     /// How long these settings stay on trial before they are undone.

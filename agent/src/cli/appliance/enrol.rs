@@ -2,21 +2,20 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use kesbox_policy::UnverifiedBundle;
+use anyhow::{Context, Result, ensure};
 
 use super::change::ConfirmArgs;
-use super::pack::Provenance;
 use super::unlock::save_shares;
 use crate::appliance::client::ApplianceArgs;
 use crate::appliance::protocol::{Enrolment, Request, Shares, StoreSetup};
-use crate::appliance::settings::{self, Folder, Sheet};
-use crate::cli::output::{Inert, print_line};
+use crate::appliance::settings::{self, Sheet};
+use crate::bundles::read_bundle;
+use crate::cli::output::print_line;
 
 #[derive(clap::Args)]
 pub struct Enrol {
-    /// The folder of settings
-    settings: PathBuf,
+    /// The signed bundle of settings
+    bundle: PathBuf,
 
     /// This appliance's name, which selects its files under nodes/
     #[arg(long)]
@@ -51,21 +50,13 @@ pub struct Enrol {
 
 impl Enrol {
     pub fn run(self) -> Result<()> {
-        let folder = Folder::read(&self.settings)?;
-        let Sheet { fleet, version, recovery, .. } = &folder.sheet;
+        let bundle = read_bundle(&self.bundle)?;
+        let Sheet { recovery, .. } = settings::sheet_in(bundle.candidate())?;
         ensure!(
             recovery.is_none() == self.no_recovery,
             "either name custodians under `recovery` in appliance.yaml, or give --no-recovery"
         );
         let appliance = self.appliance.connect()?;
-        let status = appliance.status()?;
-        if let Some(reason) = status.locked {
-            bail!("this appliance is locked: {}", Inert(reason));
-        }
-        let sealing_key = status.sealing_key.context("the appliance has no sealing key")?;
-        let provenance = Provenance { author: "enrolment".into(), ticket: "none".into() };
-        let manifest = provenance.manifest(settings::KIND, fleet, *version);
-        let bundle = UnverifiedBundle::from(folder.to_bundle(&manifest, &[sealing_key.parse()?])?);
 
         let store = match (self.join, self.empty) {
             (true, _) => StoreSetup::Join,
@@ -74,8 +65,7 @@ impl Enrol {
         };
         let enrolment = Enrolment { name: self.name.clone(), store, trial_token: self.trial_token };
         let appliance = self.confirm.try_out(&appliance, &Request::Enrol(enrolment), &bundle)?;
-        print_line(format_args!("Enrolled {} in fleet {fleet}.", self.name))?;
-        print_line(format_args!("Its sealing key is {}.", Inert(sealing_key)))?;
+        print_line(format_args!("Enrolled {} in fleet {}.", self.name, bundle.manifest().fleet))?;
 
         let fetch = || {
             let shares: Shares = appliance.request(&Request::Shares)?.receive()?;

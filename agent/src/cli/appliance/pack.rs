@@ -51,11 +51,11 @@ pub enum Pack {
 pub struct Provenance {
     /// Who asks for the change
     #[arg(long)]
-    pub(super) author: String,
+    author: String,
 
     /// Where the change is tracked
     #[arg(long)]
-    pub(super) ticket: String,
+    ticket: String,
 }
 
 impl Pack {

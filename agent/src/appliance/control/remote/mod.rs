@@ -8,12 +8,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use kesbox_policy::{Digest, VerifiedBundle};
+use kesbox_policy::Digest;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-pub(super) use self::running::Record;
-use self::running::Running;
+pub(super) use self::running::{Record, Running};
 use super::{Caller, Control};
 use crate::appliance::channel::Channel;
 use crate::appliance::remote::task::Task;
@@ -60,9 +59,8 @@ impl Control {
     }
 
     /// Logs settings that are about to go on trial.
-    pub(super) fn record_settings(&self, caller: &Caller, bundle: &VerifiedBundle) -> Result<()> {
-        let record = Record::of_bundle(Action::Settings, caller, bundle)?;
-        *self.remote.settings_record.lock() = Some(record);
+    pub(super) fn record_settings(&self, change: Change) -> Result<()> {
+        *self.remote.settings_record.lock() = Some(Record::begin(change)?);
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use crate::appliance::control::{Caller, Control, receive_bundle, state};
 use crate::appliance::remote::order::{Action, INPUT, INPUT_LIMIT, KIND, Offer, Order, Target};
 use crate::appliance::remote::task::Task;
 use crate::appliance::remote::{Reply, Report};
-use crate::appliance::settings::{File, SealingKey};
+use crate::appliance::settings::{Custodians, File, SealingKey};
 use crate::appliance::stored;
 use crate::appliance::system::{self, AGENT};
 use crate::audit;
@@ -33,15 +33,14 @@ impl Control {
             Some((made_under, key)) if *made_under == digest => key.clone(),
             slot => slot.insert((digest, SealingKey::generate().into())).1.clone(),
         };
-        let recovery = settings.sheet.recovery.as_ref();
-        let custodians = recovery.iter().flat_map(|recovery| &recovery.custodians);
+        let Custodians { keys: custodians, threshold } = settings.sheet.custodians();
         let target = Target {
             name: settings.content.name.clone(),
             settings: digest,
             one_time_key: key.recipient(),
             keys: Running::start(&Task::KeyPlaces)?.relay(client)?,
-            custodians: custodians.map(ToString::to_string).collect(),
-            threshold: recovery.map(|recovery| recovery.threshold),
+            custodians,
+            threshold,
         };
         let last: Option<u64> = stored::read(&state::path(LAST_ORDER))?;
         let version = last.unwrap_or(0) + 1;
@@ -68,7 +67,7 @@ impl Control {
         // Before the work: an order that fails halfway, by chance or by design, has had its effect.
         stored::write(&state::path(LAST_ORDER), &offer.version)?;
         let action = order.action;
-        let record = || Record::of_bundle(audit::Action::Order, caller, &verified);
+        let record = || Record::begin(caller.brings(audit::Action::Order, &verified));
         let work = || -> Result<Report> {
             let task = Task::Order { order: order.into(), shares, one_time_key: key.expose() };
             let mut task = Running::start(&task)?;

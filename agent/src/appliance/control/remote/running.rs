@@ -6,19 +6,17 @@ use std::os::unix::net::UnixStream;
 use std::process::Child;
 
 use anyhow::{Context, Result};
-use kesbox_policy::VerifiedBundle;
 use serde::de::DeserializeOwned;
 use zeroize::Zeroizing;
 
 use crate::appliance::channel::Channel;
-use crate::appliance::control::Caller;
 use crate::appliance::remote::order;
 use crate::appliance::remote::task::Task;
 use crate::appliance::remote::{Reply, receive_reply};
 use crate::appliance::system;
-use crate::audit::{Action, Change};
+use crate::audit::Change;
 
-pub(super) struct Running {
+pub(in crate::appliance::control) struct Running {
     /// Dropped first, which ends a task that waits for us.
     pub channel: Channel,
     _process: Awaited,
@@ -31,12 +29,12 @@ pub(in crate::appliance::control) struct Record(Running);
 
 impl Running {
     pub fn start(task: &Task) -> Result<Self> {
-        let properties: &[&str] = match task {
-            Task::Order { order, .. } if order.action == order::Action::Custodians => {
-                &["StateDirectory=kesbox/shares"]
-            }
-            _ => &[],
+        let issues_shares = match task {
+            Task::Order { order, .. } => order.action == order::Action::Custodians,
+            task => matches!(task, Task::SetUp { .. }),
         };
+        let properties: &[&str] =
+            if issues_shares { &["StateDirectory=kesbox/shares"] } else { &[] };
         let (near, far) = UnixStream::pair()?;
         let process =
             system::as_agent(properties, ["appliance", "task"]).stdin(OwnedFd::from(far)).spawn();
@@ -61,6 +59,11 @@ impl Running {
         }
     }
 
+    /// Waits for a task whose answer is nothing.
+    pub fn end(mut self) -> Result<()> {
+        self.acknowledgement()
+    }
+
     fn acknowledgement(&mut self) -> Result<()> {
         receive_reply(&mut self.channel, io::sink(), 0)
     }
@@ -73,18 +76,19 @@ impl Drop for Awaited {
 }
 
 impl Record {
-    /// Logs a bundle whole, with its signers and the operator who brought it.
-    pub fn of_bundle(action: Action, caller: &Caller, bundle: &VerifiedBundle) -> Result<Self> {
-        Self::begin(Change::of_bundle(action, bundle).by(caller.identity)).context(
-            "the bundle cannot be audited; if the log is damaged, the order `new-audit-log` \
-             begins another",
-        )
-    }
-
     pub fn begin(change: Change) -> Result<Self> {
         let mut task = Running::start(&Task::Record(change))?;
-        task.acknowledgement()?;
+        task.acknowledgement().context(
+            "the change cannot be audited; if the log is damaged, the order `new-audit-log` \
+             begins another",
+        )?;
         Ok(Self(task))
+    }
+
+    /// Logs a result as the outcome, and hands it back.
+    pub fn finish_as<T>(self, result: Result<T>) -> Result<T> {
+        self.finish(result.as_ref().map(drop).map_err(|error| format!("{error:#}")));
+        result
     }
 
     /// The change stands even if this cannot be written.
