@@ -2,13 +2,27 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use kesbox_harness::{Run, repository};
 use serde_json::Value;
 
 use crate::rig::build::{IMAGE, IMAGE_ROOT, in_tools};
+
+/// It is two compressed archives with padding between them: the programs, and the drivers.
+static INITRD: LazyLock<PathBuf> = LazyLock::new(|| {
+    let extract = "-O binary --only-section=.initrd update/kesbox_1.efi initrd.img";
+    Command::new("objcopy").args(extract.split(' ')).current_dir(&*IMAGE).succeeds();
+    let (packed, folder) = (fs::read(IMAGE.join("initrd.img")).unwrap(), IMAGE.join("initrd"));
+    fs::create_dir_all(&folder).unwrap();
+    // Four such bytes in the middle of an archive unpack to nothing.
+    for start in memchr::memmem::find_iter(&packed, b"\x28\xb5\x2f\xfd") {
+        in_tools(&folder, &["sh", "-c", "zstd -qdc | cpio -idu"]).run_with_input(&packed[start..]);
+    }
+    folder
+});
 
 fn assert_only_listed_programs(root: &Path) {
     let listed = fs::read_to_string(repository().join("image/common/programs.txt")).unwrap();
@@ -31,11 +45,22 @@ fn assert_only_listed_programs(root: &Path) {
 #[test]
 fn neither_the_root_nor_the_initrd_has_a_shell_a_login_or_a_package_manager() {
     assert_only_listed_programs(&IMAGE_ROOT);
-    let unpack = "mkdir initrd && cd initrd && python3 -c \"import pefile, sys; sys.stdout.buffer.write(next(\
-                  s.get_data(length=s.Misc_VirtualSize) for s in pefile.PE('../update/kesbox_1.efi', fast_load=True).sections \
-                  if s.Name.startswith(b'.initrd')))\" >../initrd.zst && { zstd -qdc ../initrd.zst | cpio -id; }";
-    in_tools(&IMAGE, &["sh", "-c", unpack]).succeeds();
-    assert_only_listed_programs(&IMAGE.join("initrd"));
+    assert_only_listed_programs(&INITRD);
+}
+
+#[test]
+fn the_drivers_and_firmware_of_common_servers_are_there() {
+    let assert_holds = |root: &Path, names: &str, suffix| {
+        let files = Command::new("find").arg(root.join("usr/lib")).succeeds();
+        let is_missing = |name: &&str| !files.contains(&format!("/{name}{suffix}"));
+        assert_eq!(Vec::from_iter(names.split_whitespace().filter(is_missing)), [""; 0]);
+    };
+    let disks = "nvme vmd ahci sd_mod isci megaraid_sas mpt3sas mpi3mr smartpqi hpsa aacraid uas";
+    assert_holds(&INITRD, disks, ".ko");
+    let cards = "e1000e igb igc ixgbe i40e ice tg3 bnx2 bnx2x bnxt_en qede be2net mlx4_en mlx5_core \
+                 sfc r8169 ena vmxnet3 hv_netvsc bonding 8021q iTCO_wdt hpwdt wdat_wdt";
+    assert_holds(&IMAGE_ROOT, cards, ".ko");
+    assert_holds(&IMAGE_ROOT, "bnx2/bnx2-mips bnx2x/bnx2x-e2 qed/qed_init_values", "");
 }
 
 #[test]

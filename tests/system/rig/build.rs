@@ -21,11 +21,15 @@ static OUTPUT: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-/// Version 1, with a vendor's library. While working on the Rust code, save the build by copying
-/// one out of `target/tmp/system` and naming it in `KESBOX_TEST_IMAGE`: containers take the
-/// current binary in any case.
-pub static IMAGE: LazyLock<PathBuf> =
-    LazyLock::new(|| env::var_os("KESBOX_TEST_IMAGE").map_or_else(|| image(1, &[]), PathBuf::from));
+/// Version 1, with a vendor's library. It holds the last release if `KESBOX_PREVIOUS_BINARY` names
+/// it, which then has to take over from the current binary's trial.
+///
+/// While working on the Rust code, save the build by copying one out of `target/tmp/system` and
+/// naming it in `KESBOX_TEST_IMAGE`: containers take the current binary in any case.
+pub static IMAGE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let build = || image_of(&named("KESBOX_PREVIOUS_BINARY").unwrap_or_else(binary), 1, &[]);
+    named("KESBOX_TEST_IMAGE").unwrap_or_else(build)
+});
 
 /// The files of [`IMAGE`]'s root partition.
 pub static IMAGE_ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -35,8 +39,7 @@ pub static IMAGE_ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 pub fn binary() -> PathBuf {
-    let named = env::var_os("KESBOX_BINARY").map(|path| repository().join(path));
-    named.unwrap_or_else(|| env!("CARGO_BIN_EXE_kesbox").into())
+    named("KESBOX_BINARY").unwrap_or_else(|| env!("CARGO_BIN_EXE_kesbox").into())
 }
 
 pub fn deb(revision: &str) -> PathBuf {
@@ -54,13 +57,17 @@ pub fn debian_root() -> PathBuf {
 
 /// Builds an image with more files in it, and returns its folder.
 pub fn image(version: u64, extra: &[(&str, &str)]) -> PathBuf {
+    image_of(&binary(), version, extra)
+}
+
+fn image_of(binary: &Path, version: u64, extra: &[(&str, &str)]) -> PathBuf {
     let output = tempfile::tempdir_in(&*OUTPUT).unwrap().keep();
     let vendor = output.join("vendor");
     write_vendor_tree(&vendor);
     extra.iter().for_each(|(path, text)| write(&vendor.join(path), text));
     let mut build = script("image/build.sh");
     build
-        .arg(binary())
+        .arg(binary)
         .arg(&output)
         .env("KESBOX_VENDOR", vendor)
         .env("SOURCE_DATE_EPOCH", "1700000000");
@@ -95,6 +102,10 @@ fn write_vendor_tree(tree: &Path) {
     let module = format!("remote: |/opt/vendor/socat1 STDIO TCP4:{host}:{port},nodelay\n");
     write(&tree.join("etc/pkcs11/modules/vendor.module"), module);
     write(&tree.join("usr/share/p11-kit/modules/softhsm2.module"), "");
+}
+
+fn named(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).map(|path| repository().join(path))
 }
 
 fn script(path: &str) -> Command {

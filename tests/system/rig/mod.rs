@@ -2,6 +2,7 @@
 
 pub mod build;
 mod container;
+pub mod ntp;
 mod site;
 mod vm;
 
@@ -12,7 +13,7 @@ use kesbox_harness::{Daemon, Outcome};
 
 pub use self::container::Container;
 pub use self::site::{Notice, Site};
-pub use self::vm::Vm;
+pub use self::vm::{Hardware, Vm};
 
 /// An emulated boot takes a minute or two of an idle core.
 const LONG_PATIENCE: Duration = Duration::from_mins(15);

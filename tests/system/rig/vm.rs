@@ -1,7 +1,8 @@
-//! QEMU with Secure Boot and a TPM. The guest reaches nothing but a token that we run for it.
+//! QEMU with Secure Boot and a TPM. The guest reaches nothing but a token and a clock that we
+//! run for it.
 
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -9,9 +10,19 @@ use kesbox_harness::{Daemon, Port, Run, Signal, Token, eventually};
 use tempfile::TempDir;
 
 use super::build::{in_tools, write};
-use super::{Notice, watch};
+use super::{Notice, ntp, watch};
+
+#[derive(Clone, Copy)]
+pub enum Hardware {
+    Virtio,
+    /// An NVMe disk, Intel network cards, a firmware TPM and a screen.
+    Server,
+    /// A SATA disk, an older card and a TPM chip.
+    OlderServer,
+}
 
 pub struct Vm {
+    hardware: Hardware,
     /// QEMU, then the TPM.
     running: Option<[Daemon; 2]>,
     /// How much of the console has been looked at.
@@ -21,14 +32,37 @@ pub struct Vm {
     pub gateway: Port,
 }
 
+impl Hardware {
+    fn devices(self) -> String {
+        match self {
+            Self::Virtio => "-device virtio-blk-pci,drive=d,bootindex=1 -device virtio-rng-pci \
+                             -device virtio-net-pci,netdev=n,romfile= -device tpm-tis,tpmdev=t0"
+                .into(),
+            Self::Server => format!(
+                "-device nvme,serial=1,drive=d,bootindex=1 -device VGA,romfile= \
+                 -device e1000e,netdev=n,romfile= -device tpm-crb,tpmdev=t0 \
+                 -device igb,netdev=ntp,mac={},romfile= -netdev dgram,id=ntp,\
+                 local.type=unix,local.path=card.sock,remote.type=unix,remote.path=ntp.sock",
+                ntp::CARD
+            ),
+            Self::OlderServer => "-device ide-hd,drive=d,bootindex=1 \
+                                  -device e1000,netdev=n,romfile= -device tpm-tis,tpmdev=t0"
+                .into(),
+        }
+    }
+}
+
 impl Vm {
     /// Where the guest finds its network HSM.
     pub const HSM: (&str, u16) = ("10.0.2.100", 1792);
+    /// What the firmware prints at each boot.
+    pub const BOOT: &str = "BdsDxe: starting";
 
     /// A machine that is switched off, with the image on its disk and its certificate in the firmware.
-    pub fn create(image: &Path) -> Self {
+    pub fn create(image: &Path, hardware: Hardware) -> Self {
         let folder = TempDir::with_prefix("kesbox-test-").unwrap();
         let vm = Self {
+            hardware,
             running: None,
             seen: 0,
             folder,
@@ -41,7 +75,7 @@ impl Vm {
             .arg(vm.path(""))
             .succeeds();
         File::options().write(true).open(vm.path("disk.raw")).unwrap().set_len(4 << 30).unwrap();
-        vm.trust("secure-boot.crt");
+        vm.trust(&["secure-boot.crt"]);
         vm.replace_tpm();
 
         fs::create_dir(vm.path("tokens")).unwrap();
@@ -54,15 +88,19 @@ impl Vm {
             "softhsm2-util --init-token --free --label {label} --pin {pin} --so-pin {so_pin}"
         ));
         vm.set_hsm_online(true);
+        ntp::serve(&vm.path("ntp.sock"), &vm.path("card.sock"));
         vm
     }
 
-    /// Resets the firmware's keys to one certificate in its folder.
-    pub fn trust(&self, certificate: &str) {
-        let key = format!("6b6573b0-0000-4000-8000-000000000001 {certificate}");
+    /// Resets the firmware's keys to certificates in its folder.
+    pub fn trust(&self, certificates: &[&str]) {
+        let owner = "6b6573b0-0000-4000-8000-000000000001";
+        let db: String =
+            certificates.iter().map(|file| format!(" --add-db {owner} {file}")).collect();
+        let key = format!("{owner} {}", certificates[0]);
         self.sh(&format!(
             "virt-fw-vars -i /usr/share/OVMF/OVMF_VARS_4M.fd -o firmware.fd \
-             --set-pk {key} --add-kek {key} --add-db {key} --secure-boot"
+             --set-pk {key} --add-kek {key} {db} --secure-boot"
         ));
     }
 
@@ -89,9 +127,8 @@ impl Vm {
              -global driver=cfi.pflash01,property=secure,value=on \
              -drive if=pflash,format=raw,readonly=on,file=/usr/share/OVMF/OVMF_CODE_4M.secboot.fd \
              -drive if=pflash,format=raw,file=firmware.fd \
-             -chardev socket,id=t,path=tpm.sock -tpmdev emulator,id=t0,chardev=t -device tpm-tis,tpmdev=t0 \
-             -drive if=none,id=d,format=raw,file=disk.raw -device virtio-blk-pci,drive=d,bootindex=1 \
-             -device virtio-rng-pci -device virtio-net-pci,netdev=n,romfile= \
+             -chardev socket,id=t,path=tpm.sock -tpmdev emulator,id=t0,chardev=t \
+             -drive if=none,id=d,format=raw,file=disk.raw \
              -fw_cfg name=opt/org.tianocore/IPv4PXESupport,string=n \
              -fw_cfg name=opt/org.tianocore/IPv6PXESupport,string=n",
         );
@@ -101,7 +138,7 @@ impl Vm {
             "user,id=n,restrict=on,ipv6=off,hostfwd=tcp:{agent}-:7373,hostfwd=tcp:{gateway}-:7374,\
              guestfwd=tcp:{host}:{port}-cmd:/bin/sh hsm.sh"
         ));
-        qemu.args(["-object", "filter-dump,id=f,netdev=n,queue=rx,maxlen=38,file=sent.pcap"]);
+        qemu.args(self.hardware.devices().split_whitespace());
         for text in smbios {
             qemu.arg("-smbios").arg(format!("type=11,value={text}"));
         }
@@ -118,7 +155,7 @@ impl Vm {
 
     /// Waits for the next boot, and returns its first notice that has an address.
     pub fn next_boot(&mut self) -> Notice {
-        self.wait_for_text("BdsDxe: starting");
+        self.wait_for_text(Self::BOOT);
         self.wait_for("the console has a notice", |text| {
             let address = text.find("10.0.2.15:7374")?;
             Notice::first_in(&text[text[..address].rfind("kesbox image")?..])
@@ -130,17 +167,14 @@ impl Vm {
         self.seen += self.wait_for(wanted, |text| text.find(wanted)) + wanted.len();
     }
 
+    /// How often it has booted since it was switched on.
+    pub fn boots(&self) -> usize {
+        self.console().matches(Self::BOOT).count()
+    }
+
     /// Everything on the console since it was switched on.
     pub fn console(&self) -> String {
         self.running.as_ref().expect("it is off")[0].log()
-    }
-
-    /// Whether the guest has sent a packet to this port of the HSM's host, which QEMU then drops.
-    pub fn has_sent_to_port(&self, port: u16) -> bool {
-        let host = Self::HSM.0.parse::<Ipv4Addr>().unwrap().octets();
-        // The IP header ends with the destination, and the two ports follow it.
-        let is_match = |bytes: &[u8]| bytes[..4] == host && bytes[6..] == port.to_be_bytes();
-        fs::read(self.path("sent.pcap")).unwrap().windows(8).any(is_match)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
