@@ -2,7 +2,7 @@
 
 use kesbox_policy::{Digest, Identity};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -49,7 +49,8 @@ pub struct Change {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Subject {
     pub id: String,
-    action: Action,
+    /// Not an [`Action`], since after a rollback the log may hold those of a newer release.
+    action: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
     identity: Option<Identity>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,6 +62,7 @@ pub(super) struct Subject {
 impl Change {
     pub fn new(action: Action) -> Self {
         let id = hex::encode(rand::random::<[u8; 8]>());
+        let action = json!(action);
         let subject = Subject { id, action, identity: None, key: None, policy_bundle_sha256: None };
         Self { subject, details: Map::new() }
     }

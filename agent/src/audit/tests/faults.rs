@@ -241,3 +241,15 @@ fn a_change_cut_short_by_a_crash_is_settled_once_from_the_store() {
     assert_eq!(outcomes[1]["outcome"], "interrupted");
     assert_eq!(outcomes[1]["found"][0], "crashed");
 }
+
+#[test]
+fn a_change_that_only_a_newer_release_knows_is_settled_too() {
+    let fixture = Fixture::new();
+    let changes = ChangeLog::open(&fixture.state()).unwrap();
+    let change = r#"{"subject": {"id": "1", "action": "key-new", "key": "k"}, "details": {}}"#;
+    fixture.runtime.block_on(async {
+        std::mem::forget(changes.begin(serde_json::from_str(change).unwrap()).await.unwrap());
+        changes.settle(jiff::Timestamp::now(), |key| async move { Ok([key]) }).await.unwrap();
+    });
+    assert_eq!(fixture.events("outcome")[0]["action"], "key-new");
+}
