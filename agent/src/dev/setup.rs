@@ -118,7 +118,7 @@ impl Setup<'_> {
              raise the version in policy-sources/manifest.yaml, and run:\n\n\
              cd {folder}\n\
              export SOFTHSM2_CONF={softhsm}\n\
-             kesbox {BUILD}\nkesbox {primary}\nkesbox {secondary}\nkesbox {PUBLISH}\n"
+             kesbox {BUILD}\nkesbox {primary}\nkesbox {secondary} --store artifacts\nkesbox {PUBLISH}\n"
         );
         self.write(FINISHED, &text)
     }
