@@ -16,6 +16,8 @@ use zeroize::Zeroizing;
 
 const PREFIX: &str = "kes:v1:";
 const ED25519: u8 = 0;
+/// A peer whose clock is behind ours by up to this much accepts a new certificate at once.
+const CLOCK_SKEW: Duration = Duration::from_hours(1);
 
 /// A client's whole secret. It has no `Debug` or `Display`, and is wiped when dropped.
 pub struct ApiKey(SigningKey);
@@ -66,8 +68,9 @@ impl ApiKey {
         let common_name = spec.common_name.unwrap_or_else(|| self.identity().to_string());
         params.distinguished_name.push(DnType::CommonName, common_name);
         params.serial_number = Some(rand::random::<[u8; 16]>().to_vec().into());
-        params.not_before = SystemTime::now().into();
-        params.not_after = params.not_before + spec.lifetime;
+        let now = SystemTime::now();
+        params.not_before = (now - CLOCK_SKEW).into();
+        params.not_after = (now + spec.lifetime).into();
         params.is_ca = rcgen::IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages =

@@ -130,7 +130,8 @@ fn tls_remedy(error: &rustls::Error) -> &'static str {
             "Give the CA of the server's certificate with --ca or KESBOX_CA."
         }
         rustls::Error::AlertReceived(Alert::CertificateExpired) => {
-            "The client certificate is out of date; renew it for the same key to keep its identity."
+            "By the server's clock, the client certificate is out of date. Correct the clock, or \
+             renew it for the same key to keep its identity."
         }
         rustls::Error::AlertReceived(_) => {
             "The server refused the client certificate. It must come from the server's tls.ca and \

@@ -91,6 +91,8 @@ fn a_new_api_key_and_its_files_are_one_identity() {
         openssl(&format!("x509 -in a.crt -noout -checkend {}", hours * 3600)).code == Some(0)
     };
     assert!(lasts(47) && !lasts(49));
+    let behind = jiff::Timestamp::now().as_second() - 600;
+    openssl(&format!("verify -attime {behind} -partial_chain -trusted a.crt a.crt")).success();
 }
 
 #[test]
