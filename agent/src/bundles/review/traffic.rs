@@ -51,14 +51,14 @@ pub(super) fn replay(mut reader: Reader, sides: &Sides, has_active: bool) -> Res
     let mut replay = Replay::default();
     while let Some(entry) = reader.next_entry()? {
         if !entry.is_request() {
-            replay.skipped += entry.count.unwrap_or(0);
+            replay.skip(entry.count.unwrap_or(0));
             continue;
         }
         let was_judged =
             !matches!(&*entry.rule, "" | Rules::OPEN_ROUTE) && entry.path_length.is_none();
         let identity = entry.identity.filter(|_| was_judged).and_then(|text| text.parse().ok());
         let Some((identity, request)) = identity.zip(Request::parse(&entry.path)) else {
-            replay.skipped += 1;
+            replay.skip(1);
             continue;
         };
         replay.note_time(entry.time);
@@ -103,6 +103,10 @@ impl Replay {
     /// Each direction with whether it is the newly allowed one.
     pub(super) fn directions(&self) -> [(bool, &Flips); 2] {
         [(true, &self.newly_allowed), (false, &self.newly_refused)]
+    }
+
+    fn skip(&mut self, requests: u64) {
+        self.skipped = self.skipped.saturating_add(requests);
     }
 
     fn note_time(&mut self, time: &str) {
