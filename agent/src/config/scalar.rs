@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer};
 use zeroize::Zeroizing;
 
 use crate::files::{self, MIB};
+use crate::inert::Inert;
 
 /// Reads a YAML file. An error names the file and line, and quotes none of its neighbours,
 /// which may hold a password.
@@ -18,11 +19,11 @@ pub fn read_yaml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
     let text = Zeroizing::new(files::read_text(path, 16 * MIB)?);
     serde_saphyr::from_str_with_options(&text, serde_saphyr::options! { with_snippet: false })
         .map_err(|error| {
-            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            let message = Inert(error.render_with_formatter(&serde_saphyr::UserMessageFormatter));
             // Text copied from a web page has these, and they look like spaces in an editor.
             match text.lines().position(|line| line.contains('\u{a0}')) {
                 Some(index) => anyhow!("{message}; note the no-break space on line {}", index + 1),
-                None => anyhow!(message),
+                None => anyhow!("{message}"),
             }
         })
         .with_context(|| path.display().to_string())
