@@ -24,5 +24,5 @@ for target in "${targets[@]}"; do
   cargo fuzz build "${options[@]}" "$target"
   mkdir -p "target/fuzz/$target"
   TMPDIR=$scratch cargo fuzz run "${options[@]}" "$target" "target/fuzz/$target" "tests/fuzz/seeds/$target" -- \
-    -max_total_time="${FUZZ_SECONDS:-60}" -timeout=30 -rss_limit_mb=1024
+    -dict=tests/fuzz/awkward.dict -max_total_time="${FUZZ_SECONDS:-60}" -timeout=30 -rss_limit_mb=1024
 done

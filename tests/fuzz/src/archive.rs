@@ -34,7 +34,10 @@ fn check_archive(archive: &[u8]) -> bool {
 
 /// What someone who unpacks the archive to inspect it would find.
 fn regular_files(archive: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {
-    let mut tar = tar::Archive::new(GzDecoder::new(archive));
+    let mut blocks = Vec::new();
+    GzDecoder::new(archive).read_to_end(&mut blocks).unwrap();
+    blocks.resize(blocks.len().next_multiple_of(BLOCK), 0);
+    let mut tar = tar::Archive::new(&*blocks);
     tar.set_ignore_zeros(true);
     let mut files = Vec::new();
     for entry in tar.entries().unwrap() {
