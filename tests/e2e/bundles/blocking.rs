@@ -2,11 +2,10 @@
 
 use std::io::Read;
 
-use kesbox_harness::{Bundle, Etcd, Method, Run, eventually};
+use kesbox_harness::{Bundle, Etcd, Method, Run, assert_mentions, eventually};
 use serde_json::{Value, json};
 
 use super::site::*;
-use super::sources::assert_has;
 
 /// Blocks an identity, and returns the manifest entry that would lift the block.
 fn block(site: &Site, identity: &str) -> Value {
@@ -61,7 +60,7 @@ fn only_an_authorised_caller_blocks() {
     let (site, _) = Site::running();
     let refused =
         site.node.cli_as(&site.app, &["identity", "block", &site.operator.identity]).fails();
-    assert_has(&refused, &[PROHIBITED]);
+    assert_mentions(&refused, &[PROHIBITED]);
     let operator = site.node.client(&site.operator);
     for argument in ["", "disabled", &site.app.identity.to_uppercase()] {
         assert_eq!(operator.post(&format!("/v1/identity/block/{argument}"), json!({})).status, 400);
@@ -100,7 +99,7 @@ fn a_bundle_lifts_the_block_it_names_and_no_later_one() {
 fn a_blocked_operator_can_push_only_the_bundle_that_lifts_the_block() {
     let (site, _) = Site::running();
     let own_block = block(&site, &site.operator.identity);
-    assert_has(&site.push(&site.operator, &site.signed(2, "a")).fails(), &[PROHIBITED]);
+    assert_mentions(&site.push(&site.operator, &site.signed(2, "a")).fails(), &[PROHIBITED]);
     site.push(&site.operator, &unblocking(&site, 2, &own_block)).succeeds();
     assert_eq!(site.status(&site.node)["blocked"], json!([]));
 }
@@ -120,7 +119,7 @@ fn with_etcd_down_a_block_holds_on_its_node_and_spreads_later() {
     etcd.kill(0);
     let partial =
         site.node.cli_as(&site.operator, &["identity", "block", &site.app.identity]).fails();
-    assert_has(&partial, &["blocked on this node alone"]);
+    assert_mentions(&partial, &["blocked on this node alone"]);
     assert_eq!([generate(&here, "a"), generate(&there, "a")], [403, 200]);
 
     site.node.kill();

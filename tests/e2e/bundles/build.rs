@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kesbox_harness::{Fleet, Run};
+use kesbox_harness::{Fleet, Run, assert_mentions};
 use serde_json::{Value, json};
 
 use super::sources::*;
@@ -52,9 +52,12 @@ fn check_fails_once_the_sources_have_moved_on() {
     };
     assert_eq!(build("--out").succeeds(), build("--check").succeeds());
     let without_commit = sources.command(&["bundle", "build", ".", "--check", "b.tar.gz"]).fails();
-    assert_has(&without_commit, &["differ in manifest.json"]);
+    assert_mentions(&without_commit, &["differ in manifest.json"]);
     sources.replace(POLICY, "generate/minio-*", "generate/*");
-    assert_has(&build("--check").fails(), &["no longer matches", "differ in policies/minio.json"]);
+    assert_mentions(
+        &build("--check").fails(),
+        &["no longer matches", "differ in policies/minio.json"],
+    );
 }
 
 #[test]
@@ -74,7 +77,7 @@ fn a_mistake_is_refused_with_its_file_line_and_cause() {
         (MANIFEST, "fleet: prod", "fleet: prod/eu", "line 1", "fleet \"prod/eu\" must be"),
         (MANIFEST, "ticket:", "tickt:", "line 5", "unknown field `tickt`"),
     ] {
-        assert_has(&refusal(Sources::create().replace(file, from, to)), &[file, line, cause]);
+        assert_mentions(&refusal(Sources::create().replace(file, from, to)), &[file, line, cause]);
     }
 }
 
@@ -85,15 +88,15 @@ fn no_policy_file_is_passed_over_in_silence() {
         ("minio.json", "define the same policy"),
         ("minio copy.yaml", "a name takes"),
     ] {
-        assert_has(
+        assert_mentions(
             &refusal(Sources::create().write(&format!("policies/{name}"), "{}")),
             &[name, cause],
         );
     }
-    assert_has(&refusal(Sources::create().write(POLICY, "\n")), &[POLICY, "is empty"]);
+    assert_mentions(&refusal(Sources::create().write(POLICY, "\n")), &[POLICY, "is empty"]);
     let two_documents = Sources::create();
     two_documents.replace(POLICY, "deny:", "---\ndeny:");
-    assert_has(&refusal(&two_documents), &[POLICY]);
+    assert_mentions(&refusal(&two_documents), &[POLICY]);
 }
 
 #[test]
@@ -102,7 +105,7 @@ fn rules_that_match_no_route_are_pointed_out() {
     sources.replace(POLICY, "deny:", "deny:\n- /v1/key/delete").replace(MANIFEST, ROOT, &ROOT[1..]);
     let outcome = sources.command(&["bundle", "build", "."]).run();
     let rule = "minio.yaml, line 5: deny rule \"/v1/key/delete\" matches no route";
-    assert_has(&outcome.stderr, &[rule, "manifest.yaml, line 6: root", "nobody is root"]);
+    assert_mentions(&outcome.stderr, &[rule, "manifest.yaml, line 6: root", "nobody is root"]);
     outcome.success();
 }
 
@@ -112,16 +115,16 @@ fn verify_exits_with_zero_only_for_two_signatures() {
     let bundle = fleet.build(&Fleet::manifest(7, "disabled"), json!({}));
     let verify =
         |flags: &[&str]| fleet.command(&["bundle", "verify"]).arg(&bundle.file).args(flags).run();
-    assert_has(&verify(&[]).failure(), &["is not signed"]);
+    assert_mentions(&verify(&[]).failure(), &["is not signed"]);
     fleet.sign(&fleet.primary, &bundle).succeeds();
-    assert_has(&verify(&[]).failure(), &["no secondary signature"]);
+    assert_mentions(&verify(&[]).failure(), &["no secondary signature"]);
     fleet.sign(&fleet.secondary, &bundle).succeeds();
-    assert_has(
+    assert_mentions(
         &verify(&[]).success(),
         &[&bundle.digest, "version 7 of fleet prod", "v1 (ann)", "v1 (bob)"],
     );
-    assert_has(&verify(&["--fleet", "staging"]).failure(), &["is for fleet \"prod\""]);
-    assert_has(&verify(&["--kind", "update"]).failure(), &["is of kind \"policy\""]);
+    assert_mentions(&verify(&["--fleet", "staging"]).failure(), &["is for fleet \"prod\""]);
+    assert_mentions(&verify(&["--kind", "update"]).failure(), &["is of kind \"policy\""]);
 
     let signed = fs::read(&bundle.file).unwrap();
     let sources = bundle.file.with_file_name("sources");
@@ -157,10 +160,10 @@ fn explain_names_the_deciding_rule() {
             assert_eq!((&json["allowed"], &json["rule"]), (&json!(allowed), &json!(rule)));
         }
     }
-    assert_has(
+    assert_mentions(
         &explain(".", MINIO, "/v1/key/rotate/minio-1").succeeds(),
         &["refused", "only an allow rule that begins"],
     );
-    assert_has(&explain(".", "Minio", "/v1/status").fails(), &["neither an identity"]);
-    assert_has(&explain(".", MINIO, "/v1/key/generat/k").fails(), &["is not a route"]);
+    assert_mentions(&explain(".", "Minio", "/v1/status").fails(), &["neither an identity"]);
+    assert_mentions(&explain(".", MINIO, "/v1/key/generat/k").fails(), &["is not a route"]);
 }

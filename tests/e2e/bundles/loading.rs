@@ -5,12 +5,13 @@ use std::fs;
 
 use kesbox::bundles::read_bundle;
 use kesbox::wire::ENDORSEMENT_HEADER;
-use kesbox_harness::{Bundle, Client, Fleet, Load, Method, Minio, Run, WebServer, eventually};
+use kesbox_harness::{
+    Bundle, Client, Fleet, Load, Method, Minio, Run, WebServer, assert_mentions, eventually,
+};
 use kesbox_policy::Identity;
 use serde_json::{Value, json};
 
 use super::site::*;
-use super::sources::assert_has;
 use crate::frames::{Frames, HEADERS};
 
 #[test]
@@ -128,7 +129,7 @@ fn a_push_to_one_node_reaches_all_and_can_be_downloaded() {
     let mut joined = site.join();
     joined.start();
     let second = site.signed(2, "b");
-    assert_has(&site.push(&site.operator, &second).succeeds(), &[&second.digest]);
+    assert_mentions(&site.push(&site.operator, &second).succeeds(), &[&second.digest]);
     assert_eq!(usable(&site.node.client(&site.app)), ["b"]);
     site.wait_for(&joined, &second);
     site.push(&site.operator, &second).succeeds();
@@ -145,7 +146,7 @@ fn a_bundle_may_be_pushed_by_whom_it_permits_itself() {
     let mut site = Site::configured();
     site.node.set("bundles.store", Value::Null).start();
     let (first, third) = (site.signed(1, "a"), site.signed(3, "b"));
-    assert_has(&site.push(&site.app, &first).fails(), &[PROHIBITED]);
+    assert_mentions(&site.push(&site.app, &first).fails(), &[PROHIBITED]);
     site.push(&site.operator, &first).succeeds();
 
     let locks_everyone_out = site.fleet.signed(&Fleet::manifest(2, "disabled"), json!({}));
@@ -154,7 +155,7 @@ fn a_bundle_may_be_pushed_by_whom_it_permits_itself() {
     for (caller, bundle) in
         [(&site.operator, &first), (&site.operator, &unsigned), (&site.app, &third)]
     {
-        assert_has(&site.push(caller, bundle).fails(), &[PROHIBITED]);
+        assert_mentions(&site.push(caller, bundle).fails(), &[PROHIBITED]);
     }
     site.node
         .client(&site.app)

@@ -3,11 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use kesbox_harness::{Bundle, Fleet, Method, Node, Run, eventually};
+use kesbox_harness::{Bundle, Fleet, Method, Node, Run, assert_mentions, eventually};
 use serde_json::{Value, json};
 
 use super::site::*;
-use super::sources::assert_has;
 
 /// Copies a SQLite store that no process has open.
 fn copy_store(from: &Path, to: &Path) {
@@ -53,7 +52,7 @@ fn a_bad_bundle_leaves_the_good_one_and_shows_in_status_metrics_and_log() {
         let operator = site.node.client(&site.operator);
         let reply = operator.send(Method::POST, "/v1/bundle/push", fs::read(&bundle.file).unwrap());
         assert_eq!(reply.status, 400);
-        assert_has(&reply.text.replace('\\', ""), &[reason]);
+        assert_mentions(&reply.text.replace('\\', ""), &[reason]);
         assert_eq!(usable(&site.node.client(&site.app)), ["a"]);
     }
     site.plant(&Bundle { digest: "f".repeat(64), ..site.signed(11, "b") });
@@ -108,7 +107,7 @@ fn a_damaged_record_of_the_last_bundle_is_not_taken_for_none() {
     }
 
     fs::write(site.node.path("state/bundles/prod.tar.gz"), "").unwrap();
-    assert_has(&site.node.local(&["server"]).fails(), &["prod.tar.gz is damaged"]);
+    assert_mentions(&site.node.local(&["server"]).fails(), &["prod.tar.gz is damaged"]);
 }
 
 #[test]
@@ -158,7 +157,7 @@ fn inline_policies_end_with_the_first_bundle() {
     let stale = left_behind.client(&site.app);
     assert_eq!(usable(&stale), ["a", "b"]);
     let block = site.node.cli(&["identity", "block", &site.app.identity]).fails();
-    assert_has(&block, &["serves inline policies"]);
+    assert_mentions(&block, &["serves inline policies"]);
 
     // A running node moves to bundles by a reload, and the other stops serving.
     let first = site.release(1, "a");
@@ -171,7 +170,7 @@ fn inline_policies_end_with_the_first_bundle() {
     site.node.wait_for_line(REASON);
     assert_eq!(usable(&site.node.client(&site.app)), ["a"]);
 
-    assert_has(&site.node.stop().local(&["server"]).fails(), &[REASON]);
+    assert_mentions(&site.node.stop().local(&["server"]).fails(), &[REASON]);
     let mut only_root = site.join();
-    assert_has(&only_root.set("bundles", Value::Null).local(&["server"]).fails(), &[REASON]);
+    assert_mentions(&only_root.set("bundles", Value::Null).local(&["server"]).fails(), &[REASON]);
 }

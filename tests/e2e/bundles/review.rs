@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use kesbox_harness::{Fleet, Run};
+use kesbox_harness::{Fleet, Run, assert_mentions};
 use serde_json::{Value, json};
 
 use super::sources::*;
@@ -52,7 +52,7 @@ fn it_shows_who_gains_and_loses_what() {
         "gains key/decrypt on minio-secret* except minio-secret-2",
         "- allow /v1/key/generate/minio-*",
     ];
-    assert_has(&review(&sources, &[]).succeeds(), &lines);
+    assert_mentions(&review(&sources, &[]).succeeds(), &lines);
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn it_shows_changes_of_root_purge_list_and_blocks() {
     let unblock = format!("unblock: [{{identity: {MINIO}, block: 0123abcd}}]");
     sources.replace(MANIFEST, ROOT, &format!("{BACKUP}\npurge: [00FF]\n{unblock}"));
     std::fs::remove_file(sources.path("policies/backup.yaml")).unwrap();
-    assert_has(
+    assert_mentions(
         &review(&sources, &[]).succeeds(),
         &[
             &format!("changes from {ROOT} to Backup ({BACKUP})"),
@@ -111,7 +111,7 @@ fn a_broken_case_fails_it() {
         sources.write("cases.yaml", format!("{must}:\n- identity: {identity}\n  path: {path}\n"));
         review(&sources, &["--cases", "cases.yaml"]).run()
     };
-    assert_has(
+    assert_mentions(
         &with_case("must_allow", "MinIO", "/v1/key/generate/minio-1").success(),
         &["1 of 1 case passed"],
     );
@@ -129,10 +129,10 @@ fn a_broken_case_fails_it() {
         ("must_deny", "Backup", "/v1/key/delete/*", "not a route with a valid name"),
     ] {
         let outcome = with_case(must, identity, path);
-        assert_has(&outcome.stdout, &["BROKEN", reason]);
-        assert_has(&outcome.failure(), &["1 case is broken"]);
+        assert_mentions(&outcome.stdout, &["BROKEN", reason]);
+        assert_mentions(&outcome.failure(), &["1 case is broken"]);
     }
-    assert_has(
+    assert_mentions(
         &with_case("must_denny", "Backup", "/v1/status").failure(),
         &["cases.yaml", "must_denny"],
     );
@@ -154,7 +154,7 @@ fn a_candidate_that_no_node_would_load_fails_it() {
     {
         let sources = after_version_one();
         sources.replace(MANIFEST, from, to).replace(MANIFEST, "SEC-1", "SEC-2");
-        assert_has(&review(&sources, &[]).fails(), &[reason]);
+        assert_mentions(&review(&sources, &[]).fails(), &[reason]);
     }
 }
 
@@ -166,11 +166,11 @@ fn the_published_bundle_is_verified_before_it_is_compared_with() {
     let next = fleet.build(&Fleet::manifest(2, "disabled"), policies("/v1/metrics"));
     let review =
         || fleet.command(&["bundle", "review", "--store", &fleet.store]).arg(&next.file).run();
-    assert_has(&review().success(), &["signatures verified", "gains metrics", "loses status"]);
+    assert_mentions(&review().success(), &["signatures verified", "gains metrics", "loses status"]);
 
     let unsigned = fleet.build(&Fleet::manifest(1, "disabled"), policies("/v1/status"));
     std::fs::copy(unsigned.file, fleet.stored(&active)).unwrap();
-    assert_has(&review().failure(), &["the active bundle", "not signed"]);
+    assert_mentions(&review().failure(), &["the active bundle", "not signed"]);
 }
 
 #[test]
@@ -187,8 +187,8 @@ fn foreign_text_stays_text() {
     for output in [&text, &json, &page] {
         assert!(!output.contains(['\u{1b}', '\u{202e}']), "{output}");
     }
-    assert_has(&text, &[r"<img src=x>\u{1b}[2J\u{202e}"]);
-    assert_has(
+    assert_mentions(&text, &[r"<img src=x>\u{1b}[2J\u{202e}"]);
+    assert_mentions(
         &page,
         &["&lt;script&gt;alert(1)", "&lt;img src=x&gt;", "&lt;b&gt;*", "default-src 'none'"],
     );

@@ -64,10 +64,3 @@ impl Sources {
         fs::read(self.path(out)).unwrap()
     }
 }
-
-#[track_caller]
-pub fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in:\n{text}");
-    }
-}

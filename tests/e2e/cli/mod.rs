@@ -8,7 +8,7 @@ mod views;
 
 use std::process::Command;
 
-use kesbox_harness::Run;
+use kesbox_harness::{Run, assert_mentions};
 use serde_json::Value;
 
 /// Expects success, and one line of JSON with nothing round it.
@@ -17,9 +17,4 @@ fn json_of(mut command: Command) -> Value {
     let printed = command.succeeds();
     assert_eq!(printed.lines().count(), 1, "{printed}");
     serde_json::from_str(&printed).unwrap()
-}
-
-#[track_caller]
-fn assert_mentions(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in:\n{text}"));
 }

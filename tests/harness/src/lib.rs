@@ -32,7 +32,7 @@ pub use minio::Minio;
 pub use node::Node;
 pub use pki::{Credentials, Pki};
 pub use port::Port;
-pub use process::{Daemon, Outcome, Run, children_of};
+pub use process::{Daemon, Outcome, Run, assert_mentions, children_of};
 pub use remote_token::RemoteToken;
 pub use signer::Signer;
 pub use small_disk::SmallDisk;

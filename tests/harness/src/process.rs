@@ -155,6 +155,14 @@ impl Drop for Daemon {
     }
 }
 
+/// Expects each of `parts` in what a program printed.
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
 /// The processes that any thread of `parent` has started and not yet reaped.
 pub fn children_of(parent: u32) -> Vec<u32> {
     let parent = parent.to_string();
