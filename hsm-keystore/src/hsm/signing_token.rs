@@ -18,7 +18,7 @@ impl SigningToken {
     /// Logs in, trying the PIN once. `module` is a path, or a name in the usual module folders.
     pub fn open(module: &Path, token: &TokenUri, pin: &Pin) -> Result<Self, HsmError> {
         let token = Token::find(module, token)?;
-        token.log_in(pin)?;
+        token.log_in(token.spare_attempt()?, pin)?;
         Ok(Self(token))
     }
 

@@ -1,6 +1,7 @@
 //! Restarts never spend a token's PIN attempts, and never bar the right PIN for good.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use cryptoki_sys::{CKF_USER_PIN_COUNT_LOW, CKF_USER_PIN_FINAL_TRY, CKF_USER_PIN_LOCKED};
@@ -10,9 +11,13 @@ use kesbox_keystore::hsm::HsmError;
 use crate::rig::{Rig, assert_says, check_until};
 
 fn record_file(rig: &Rig) -> PathBuf {
+    state_file(rig, "/logins-")
+}
+
+fn state_file(rig: &Rig, kind: &str) -> PathBuf {
     let files =
         fs::read_dir(rig.state.path().join("hsm")).unwrap().map(|file| file.unwrap().path());
-    files.into_iter().find(|path| path.to_str().unwrap().contains("/logins-")).unwrap()
+    files.into_iter().find(|path| path.to_str().unwrap().contains(kind)).unwrap()
 }
 
 #[tokio::test]
@@ -107,6 +112,25 @@ async fn the_last_attempt_is_left_to_a_person() {
         assert_says(rig.start().check().await, reason);
     }
     assert_eq!(faults.count(Call::Login), 0);
+}
+
+#[tokio::test]
+async fn a_worker_that_waits_for_its_turn_learns_that_only_the_last_attempt_is_left() {
+    let (rig, faults) = Rig::faulty();
+    rig.initialised().await;
+    // This lets the next worker find the token, but not log in.
+    let turn = fs::File::open(state_file(&rig, "/lock-")).unwrap();
+    turn.lock_shared().unwrap();
+    let (hsm, inode) = (rig.start(), format!(":{} ", turn.metadata().unwrap().ino()));
+    eventually("the worker waits", || {
+        let locks = fs::read_to_string("/proc/locks").unwrap();
+        locks.lines().any(|lock| lock.contains("->") && lock.contains(&inode))
+    });
+
+    faults.change(|faults| faults.token_flags = CKF_USER_PIN_FINAL_TRY);
+    turn.unlock().unwrap();
+    assert_says(hsm.check().await, "one attempt");
+    assert_eq!(faults.count(Call::Login), 1);
 }
 
 #[tokio::test]

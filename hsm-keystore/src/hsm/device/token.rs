@@ -23,6 +23,12 @@ pub struct Token {
     login: Mutex<Session>,
 }
 
+/// The token's word that one more wrong PIN would not lock it.
+pub struct SpareAttempt {
+    /// Whether the token has seen a wrong PIN since the last login. Not all tokens tell.
+    pub follows_wrong_pin: bool,
+}
+
 impl Token {
     /// Loads the module and finds the one token that `uri` selects.
     pub fn find(module: &Path, uri: &TokenUri) -> Result<Self, Fault> {
@@ -47,19 +53,20 @@ impl Token {
     }
 
     /// Refuses to use up a PIN's last attempt, which belongs to a person.
-    pub fn ensure_attempts_left(&self) -> Result<(), Fault> {
-        let state = match (self.info.user_pin_locked(), self.info.user_pin_final_try()) {
+    pub fn spare_attempt(&self) -> Result<SpareAttempt, Fault> {
+        // Asked anew: another process may have spent an attempt since the token was found.
+        let info = self.library.get_token_info(self.slot)?;
+        let state = match (info.user_pin_locked(), info.user_pin_final_try()) {
             (true, _) => "is locked; have its security officer unlock it",
             (_, true) => {
                 "has one attempt left; log in once with the vendor's tool to reset the count"
             }
-            _ => return Ok(()),
+            _ => return Ok(SpareAttempt { follows_wrong_pin: info.user_pin_count_low() }),
         };
-        Err(Fault::Pin(format!("the PIN of token {:?} {state}", self.info.label())))
+        Err(Fault::Pin(format!("the PIN of token {:?} {state}", self.label())))
     }
 
-    pub fn log_in(&self, pin: &Pin) -> Result<(), Fault> {
-        self.ensure_attempts_left()?;
+    pub fn log_in(&self, _: SpareAttempt, pin: &Pin) -> Result<(), Fault> {
         match self.login.lock().login(UserType::User, Some(&AuthPin::from(pin.expose()))) {
             Err(Error::Pkcs11(RvError::UserAlreadyLoggedIn, _)) => Err(Fault::Misconfigured(
                 "this process is logged in to the token already, so the PIN cannot be checked"
@@ -99,11 +106,6 @@ impl Token {
 
     pub fn serial(&self) -> &str {
         self.info.serial_number()
-    }
-
-    /// Whether the token has seen a wrong PIN since the last login. Not all tokens tell.
-    pub fn saw_wrong_pin(&self) -> bool {
-        self.info.user_pin_count_low()
     }
 
     pub fn max_sessions(&self) -> Option<u64> {

@@ -38,7 +38,7 @@ pub fn log_in(
     shown_ticket: &[u8],
 ) -> Result<Vec<u8>, Fault> {
     let _turn = take_turn(paths, File::lock)?;
-    token.ensure_attempts_left()?;
+    let attempt = token.spare_attempt()?;
 
     // Kept by token, so that a stranger that rejects our PIN does not bar us from our own.
     let file = LockedFile::open(paths, "logins", &[token.label(), token.serial()], File::lock)?;
@@ -57,7 +57,7 @@ pub fn log_in(
         (record.unanswered, record.unsettled) = (0, false);
     }
     let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
-    let pause = record.pause(token.saw_wrong_pin());
+    let pause = record.pause(attempt.follows_wrong_pin);
     if now.abs_diff(record.attempted_at) < pause {
         return Err(Fault::Pin(format!(
             "the last login to token {label:?} got no answer and may have cost a PIN attempt, so \
@@ -71,7 +71,7 @@ pub fn log_in(
     (record.unsettled, record.attempted_at) = (true, now);
     file.write(&record)?;
     file.sync()?;
-    let outcome = token.log_in(pin);
+    let outcome = token.log_in(attempt, pin);
     match &outcome {
         Ok(()) => record = LoginRecord { salt: record.salt, ..LoginRecord::default() },
         Err(Fault::Pin(_)) => {
