@@ -107,7 +107,7 @@ impl Inner {
         if !self.has_remembered.load(Ordering::Acquire) {
             // During an outage this fails for all callers at once; to remember, they would queue.
             self.read(&[]).await?;
-            is_informed = self.remember().await;
+            is_informed = self.remember_edits().await.map(drop);
         }
         let subjects: Vec<_> = names.iter().cloned().map(Subject::Key).collect();
         // The memory first: it follows the store, so in this order it is never ahead by accident.

@@ -80,11 +80,24 @@ impl Inner {
         result
     }
 
-    /// Brings the node's memory up to the store's last journal entry.
+    /// Brings the node's memory up to the store's last journal entry and header.
     pub(super) async fn remember(&self) -> Result<()> {
-        let view = self.view()?;
-        let Ok(tip) = &view.tip else { return Ok(()) };
+        let view = self.remember_edits().await?;
+        self.memory.keep_header(view.tip()?, &view.stored_header).await
+    }
+
+    /// The part of remembering on which a key's absence rests. Returns the view that it reached.
+    pub(super) async fn remember_edits(&self) -> Result<Arc<View>> {
         let mut remembered = self.remembered.lock().await;
+        let result = self.advance_memory(&mut remembered).await;
+        self.has_remembered.store(result.is_ok(), Ordering::Release);
+        result
+    }
+
+    async fn advance_memory(&self, remembered: &mut Option<Position>) -> Result<Arc<View>> {
+        // Taken under the lock, or success with an old view could hide failure with a newer one.
+        let view = self.view()?;
+        let tip = view.tip()?;
         while *remembered != Some(tip.position) {
             let mark = self.memory.mark().await?;
             match self.entries_after(&view.auth, mark.position).await? {
@@ -100,12 +113,13 @@ impl Inner {
                     // A command beside us saw more than we did, and the store has lost it.
                     *self.follower.lock().await = Follower::new(mark);
                     self.cache.clear();
-                    return self.sync().await.map(drop);
+                    self.sync().await?.tip()?;
+                    // It is back already, but the memory has still to catch up.
+                    return Err(KeyError::Conflict);
                 }
             }
         }
-        self.has_remembered.store(true, Ordering::Release);
-        self.memory.keep_header(tip, &view.stored_header).await
+        Ok(view)
     }
 
     async fn catch_up(&self, follower: &mut Follower) -> Result<Arc<View>> {

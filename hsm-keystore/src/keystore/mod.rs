@@ -70,7 +70,7 @@ struct Inner {
     follower: Mutex<follow::Follower>,
     /// The last journal entry that the memory is known to hold.
     remembered: Mutex<Option<format::Position>>,
-    /// Whether the memory has caught up with what was written before this process began.
+    /// Whether the memory's latest attempt to catch up succeeded. If not, no key is called absent.
     has_remembered: AtomicBool,
     /// This process's writes would only get in each other's way.
     writer: Mutex<()>,

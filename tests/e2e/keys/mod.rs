@@ -189,7 +189,11 @@ struct Rows(Connection);
 
 impl Rows {
     fn of(node: &Node) -> Self {
-        let db = Connection::open(node.path("keys.db")).unwrap();
+        Self::in_file(node, "keys.db")
+    }
+
+    fn in_file(node: &Node, file: &str) -> Self {
+        let db = Connection::open(node.path(file)).unwrap();
         db.busy_timeout(kesbox_harness::PATIENCE).unwrap();
         Self(db)
     }

@@ -73,6 +73,57 @@ fn a_record_that_was_altered_moved_or_removed_is_refused_and_never_called_absent
     all_open(&node, &samples);
 }
 
+/// Makes writes to the node's memory fail for the paths that match `pattern`.
+fn break_memory(node: &Node, pattern: &str) -> Rows {
+    let memory = Rows::in_file(node, "state/store-seen.db");
+    let trigger = format!(
+        "CREATE TRIGGER fault BEFORE INSERT ON entries WHEN new.path GLOB '{pattern}'
+         BEGIN SELECT raise(FAIL, 'bad disk'); END"
+    );
+    memory.0.execute_batch(&trigger).unwrap();
+    memory
+}
+
+#[test]
+fn no_key_is_called_absent_while_the_nodes_memory_cannot_be_written() {
+    let node = Node::running();
+    let client = node.root_client();
+    let sound = Sample::of_new_key(&client, "sound");
+    let memory = break_memory(&node, "*");
+    Sample::of_new_key(&client, "lost");
+    Rows::of(&node).set("key/live/lost", None);
+
+    node.wait_for_line("is no longer served");
+    let expect_refusal = || {
+        generate(&client, "lost").is_error(502, UNREADABLE);
+        change(&client, "create", "lost").is_error(502, "failed to create key");
+    };
+    expect_refusal();
+    describe(&client, "never").is_error(502, UNREADABLE);
+    describe(&client, "sound").ok();
+    sound.opens(&client);
+
+    memory.0.execute_batch("DROP TRIGGER fault").unwrap();
+    describe(&client, "never").is_error(404, ABSENT);
+    assert!(memory.get("edit/key/lost").is_some());
+    expect_refusal();
+}
+
+#[test]
+fn a_header_that_cannot_be_remembered_stops_no_create() {
+    let mut node = Node::configured();
+    node.init();
+    break_memory(&node, "header")
+        .0
+        .execute_batch("DELETE FROM entries WHERE path = 'header'")
+        .unwrap();
+    let client = node.start().root_client();
+    node.wait_for_line("bad disk");
+    client.create_key("first");
+    client.create_key("second");
+    describe(&client, "never").is_error(404, ABSENT);
+}
+
 #[test]
 fn a_store_that_vanishes_or_is_swapped_is_an_outage_until_it_returns() {
     let mut node = Node::running();
