@@ -3,6 +3,8 @@
 //! The journal tells of every change that kesbox makes, but not of a record that a disk or a person
 //! has destroyed. Its key must stop encrypting, or the next restart takes that data with it.
 
+use std::fmt::Display;
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +12,8 @@ use tokio::time::sleep;
 
 use super::Inner;
 use super::access::MOST_RECORDS;
-use super::error::KeyError;
-use super::format::{Id, Record};
+use super::error::{KeyError, Result};
+use super::format::Id;
 use crate::store::StoreError;
 
 /// Between reads, unless there are too many warm keys to get through in a [`ROUND`].
@@ -33,33 +35,50 @@ impl Inner {
         }
     }
 
-    /// A key that is dropped here is loaded again by its next request, or refused.
     async fn reread(&self, warm: &[(Arc<str>, Id)]) {
-        let names: Vec<_> = warm.iter().map(|(name, _)| name.to_string()).collect();
-        match self.find_all(&names).await {
-            Ok((view, found)) => {
-                for ((name, edit), found) in warm.iter().zip(found) {
-                    let is_same =
-                        |record: &Record| record.edit.id == *edit && view.header.can_unwrap(record);
-                    if !found.record.iter().flatten().any(is_same)
-                        && self.cache.forget(name, *edit)
-                        && let Err(fault) = found.record
-                    {
-                        tracing::error!(
-                            "key {name:?} is no longer served; see `kesbox store check`: {fault}"
-                        );
-                    }
-                }
-            }
-            // The store answers, but not for all of these, as when a page of its file is bad.
-            Err(KeyError::Store(fault @ StoreError::Failed(_))) if self.read(&[]).await.is_ok() => {
-                tracing::error!("cannot read the records of some warm keys: {fault}");
-                for (name, edit) in warm {
-                    self.cache.forget(name, *edit);
-                }
-            }
+        let Err(fault) = self.compare(warm).await else { return };
+        if !self.is_fault_of_records(&fault).await {
             // An outage, which the lease is for.
-            Err(_) => {}
+            return;
+        }
+        // The fault may have passed, or lie in one page of the file. A sound key must stay: while
+        // the HSM is away, it could not be loaded again.
+        for one @ (name, edit) in warm {
+            match self.compare(slice::from_ref(one)).await {
+                Ok(()) => {}
+                Err(fault) if self.is_fault_of_records(&fault).await => {
+                    self.stop_serving(name, *edit, fault);
+                }
+                Err(_) => return,
+            }
+        }
+    }
+
+    /// Drops the keys whose records are no longer the ones that they were made from.
+    async fn compare(&self, warm: &[(Arc<str>, Id)]) -> Result<()> {
+        let names: Vec<_> = warm.iter().map(|(name, _)| name.to_string()).collect();
+        let (view, found) = self.find_all(&names).await?;
+        for ((name, edit), found) in warm.iter().zip(found) {
+            match found.record {
+                Ok(Some(record)) if record.edit.id == *edit && view.header.can_unwrap(&record) => {}
+                // A change that the journal is about to tell of.
+                Ok(Some(_)) => drop(self.cache.forget(name, *edit)),
+                Ok(None) => self.stop_serving(name, *edit, "its record is gone"),
+                Err(fault) => self.stop_serving(name, *edit, fault),
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the store answers, though it did not for the records that were asked for.
+    async fn is_fault_of_records(&self, fault: &KeyError) -> bool {
+        matches!(fault, KeyError::Store(StoreError::Failed(_))) && self.read(&[]).await.is_ok()
+    }
+
+    /// The key's next request loads it again, or is refused.
+    fn stop_serving(&self, name: &str, edit: Id, why: impl Display) {
+        if self.cache.forget(name, edit) {
+            tracing::error!("key {name:?} is no longer served; see `kesbox store check`: {why}");
         }
     }
 }

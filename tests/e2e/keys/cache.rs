@@ -158,10 +158,34 @@ fn a_warm_key_stops_encrypting_when_its_page_of_the_file_is_bad() {
     let page = memchr::memmem::find(&file, &record).unwrap() / PAGE;
     file[page * PAGE..][..PAGE].fill(0);
     fs::write(node.path("bad.db"), file).unwrap();
+    let unwraps = node.metric(UNWRAPS);
     put_file(&node, "bad.db", "keys.db");
 
     eventually("the key is refused", || generate(&client, "k10").status == 502);
     all_open(&node, [&samples[0], &samples[19]]);
+    assert_eq!(node.metric(UNWRAPS), unwraps, "keys on sound pages stay warm");
+}
+
+#[test]
+fn a_passing_fault_of_the_store_leaves_keys_warm() {
+    let mut node = Node::configured();
+    node.set("cache.expiry.any", "1h").init().start();
+    let (client, rows) = (node.root_client(), Rows::of(&node));
+    let [sound, _] = ["sound", "removed"].map(|name| Sample::of_new_key(&client, name));
+    let unwraps = node.metric(UNWRAPS);
+
+    // Long enough for one read of the warm keys to give up, but not the read after it.
+    rows.0.execute_batch("BEGIN EXCLUSIVE").unwrap();
+    node.wait_for_line("database is locked");
+    let lease = || node.metric("kesbox_cache_lease_seconds");
+    let goal = lease() - 5.0;
+    eventually("the lock outlasts the read", || lease() < goal);
+    rows.0.execute_batch("ROLLBACK").unwrap();
+
+    rows.set("key/live/removed", None);
+    eventually("the keys have been read again", || generate(&client, "removed").status == 502);
+    sound.opens(&client);
+    assert_eq!(node.metric(UNWRAPS), unwraps);
 }
 
 #[test]
