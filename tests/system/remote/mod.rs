@@ -6,12 +6,26 @@ mod records;
 mod recovery;
 mod store;
 
+use std::fs;
 use std::process::Command;
 
+use kesbox::appliance::remote::order::Order;
+use kesbox::bundles::read_bundle;
 use kesbox_harness::{Bundle, Run, kesbox};
+use kesbox_policy::UnverifiedBundle;
 use serde_json::Value;
 
 use crate::rig::Site;
+
+/// What an author could make of a draft by hand.
+fn edited(draft: Bundle, edit: impl FnOnce(&mut Order)) -> Bundle {
+    let honest = read_bundle(&draft.file).unwrap();
+    let mut content = Order::of_bundle(honest.candidate()).unwrap();
+    edit(&mut content);
+    let edited = UnverifiedBundle::from(content.to_bundle(honest.manifest()).unwrap());
+    fs::write(&draft.file, edited.to_archive()).unwrap();
+    Bundle { digest: edited.digest().to_string(), ..draft }
+}
 
 impl Site {
     /// An unsigned order, from an action and its flags.

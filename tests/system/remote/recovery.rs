@@ -4,10 +4,12 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use kesbox::appliance::remote::order::Action;
 use kesbox_harness::{Bundle, Run};
 use kesbox_keystore::recovery::Custodian;
 use serde_json::json;
 
+use super::edited;
 use crate::appliance::enrolled;
 use crate::rig::build::write;
 use crate::rig::{Container, Site, assert_contains};
@@ -86,6 +88,38 @@ fn another_appliance_recovers_from_a_backup_and_shares_that_the_operator_cannot_
         .arg(appliance.path("state"))
         .run();
     assert_eq!((leftovers.code, &*leftovers.stdout), (Some(1), ""));
+}
+
+#[test]
+fn a_backup_must_have_the_custodians_and_the_recovery_key_that_the_signers_saw() {
+    let (_appliance, mut site) = enrolled();
+    site.command(&["backup", "keys.backup"]).succeeds();
+    let draft = |site: &Site| site.draft(&[&["rehearse"], BACKUP].concat());
+    let shown = site.check(&draft(&site), BACKUP).succeeds();
+    let name = share(&site, FIRST_SHARES, 1).file_name().unwrap().display().to_string();
+    assert_contains(&shown, &format!("whether {}", name.split('-').nth(1).unwrap()));
+
+    let refused = |site: &Site, order, complaint| {
+        let order = site.signed(order);
+        assert_contains(&site.check(&order, BACKUP).fails(), complaint);
+        let mut run = site.run(&order, BACKUP);
+        if release(site, &order, FIRST_SHARES, 1).run().code == Some(0) {
+            gather(site, &order, FIRST_SHARES, [1, 2]);
+            run.args(["--share", "1.age", "2.age"]);
+        }
+        assert_contains(&run.fails(), complaint);
+    };
+    let misstated = edited(draft(&site), |order| order.recovery_key = Some("00".into()));
+    refused(&site, misstated, "misstates the backup's recovery key");
+
+    site.sheet["recovery"]["custodians"][0] = json!(Custodian::generate().1.to_string());
+    site.apply_settings().succeeds();
+    let new = ["order", "new", "recover", "--author", "ann", "--ticket", "OPS-2", "-o", "order"];
+    assert_contains(&site.command(&new).args(BACKUP).fails(), "not those in appliance.yaml");
+    for action in [Action::Recover, Action::Restore] {
+        let order = edited(draft(&site), |order| order.action = action);
+        refused(&site, order, "not those in appliance.yaml");
+    }
 }
 
 #[test]

@@ -2,12 +2,10 @@
 
 use std::fs::{self, File};
 
-use kesbox::appliance::remote::order::Order;
-use kesbox::bundles::read_bundle;
 use kesbox_harness::{Daemon, Run, eventually};
-use kesbox_policy::UnverifiedBundle;
 use serde_json::json;
 
+use super::edited;
 use crate::appliance::enrolled;
 use crate::rig::assert_contains;
 
@@ -62,13 +60,8 @@ fn a_backup_is_restored_beside_the_old_store_and_its_loss_accepted() {
     assert_contains(&site.command(&["store-check"]).run().stdout, "later");
 
     // An order whose author has hidden the loss from its signers.
-    let mut coy = site.draft(&["accept"]);
-    let honest = read_bundle(&coy.file).unwrap();
-    let mut content = Order::of_bundle(honest.candidate()).unwrap();
-    content.loss.as_mut().unwrap().findings.clear();
-    let edited = UnverifiedBundle::from(content.to_bundle(honest.manifest()).unwrap());
-    fs::write(&coy.file, edited.to_archive()).unwrap();
-    coy.digest = edited.digest().to_string();
+    let coy =
+        edited(site.draft(&["accept"]), |order| order.loss.as_mut().unwrap().findings.clear());
     assert_contains(
         &site.run(&site.signed(coy), &[]).fails(),
         "does not list what the store has lost",

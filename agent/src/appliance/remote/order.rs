@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use jiff::Timestamp;
+use kesbox_keystore::Backup;
 use kesbox_policy::{Candidate, Digest, Manifest, Quoted};
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +29,10 @@ pub struct Order {
     /// Of the backup, or of KES's keys.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub input_sha256: Option<Digest>,
+    /// The fingerprint of the backup's. Anyone can make a store that lists the right custodians and
+    /// keep its shares, so only this tells the signers whose backup it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovery_key: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub accept_damage: bool,
     /// What `accept` gives up.
@@ -167,6 +172,19 @@ impl Order {
         Ok(())
     }
 
+    /// Not for root to call, as it parses the backup.
+    pub fn require_backup(&self, backup: &[u8]) -> Result<()> {
+        ensure!(
+            self.recovery_key == recovery_key_of(backup)?,
+            "the order misstates the backup's recovery key"
+        );
+        if matches!(self.action, Action::Recover | Action::Restore) {
+            let recovery = Backup::read(backup)?.recovery()?;
+            self.appliance.custodians().require_hold(recovery.as_ref())?;
+        }
+        Ok(())
+    }
+
     pub fn require_loss(&self, actual: &Loss) -> Result<()> {
         ensure!(
             self.loss.as_ref() == Some(actual),
@@ -181,6 +199,10 @@ impl Order {
         ensure!(
             !self.accept_damage || action == Action::Recover,
             "only `recover` takes --accept-damage"
+        );
+        ensure!(
+            self.recovery_key.is_none() || action.takes_backup(),
+            "only an order with a backup names a recovery key"
         );
         ensure!(
             self.loss.is_some() == (action == Action::Accept),
@@ -199,6 +221,10 @@ impl Order {
         }
         Ok(())
     }
+}
+
+pub fn recovery_key_of(backup: &[u8]) -> Result<Option<String>> {
+    Ok(Backup::read(backup)?.recovery()?.map(|info| info.fingerprint().to_string()))
 }
 
 impl Target {

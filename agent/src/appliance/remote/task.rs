@@ -3,7 +3,6 @@
 //!
 //! Where `kesbox` has a command for the job, the task lays out its files and runs that command.
 
-use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -12,7 +11,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use kesbox_keystore::Keystore;
 use serde::{Deserialize, Serialize};
@@ -206,6 +205,7 @@ fn carry_out(
         Action::NewAuditLog => return set_audit_log_aside(),
     };
     if order.action.takes_backup() {
+        order.require_backup(&input)?;
         fs::write(BACKUP, &*input)?;
     }
     drop(input);
@@ -221,21 +221,10 @@ fn carry_out(
     report(&mut command)
 }
 
-/// New keys are sealed to the store's custodians. Settings alone do not change those.
 fn require_custodians(named: &Custodians) -> Result<()> {
     let session = Session::open(AGENT_CONFIG.as_ref())?;
     // The survey proves that the header is authentic.
-    let recovery = session.block_on(session.keystore.survey())?.copy.recovery()?;
-    let actual: BTreeSet<&str> = recovery.iter().flat_map(|info| info.custodians()).collect();
-    let threshold = recovery.as_ref().map(|info| info.threshold());
-    ensure!(
-        threshold == named.threshold
-            && actual == named.keys.iter().map(String::as_str).collect::<BTreeSet<_>>(),
-        "the store's custodians are not those in appliance.yaml, but {} of {actual:?}; \
-         name those, or replace them with a `custodians` order first",
-        threshold.unwrap_or(0)
-    );
-    Ok(())
+    named.require_hold(session.block_on(session.keystore.survey())?.copy.recovery()?.as_ref())
 }
 
 fn set_audit_log_aside() -> Result<Report> {

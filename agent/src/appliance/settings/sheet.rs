@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use kesbox_keystore::recovery::{Custodian, Kit};
+use kesbox_keystore::recovery::{Custodian, Kit, RecoveryInfo};
 use kesbox_policy::Identity;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -38,6 +38,21 @@ pub struct Recovery {
 pub struct Custodians {
     pub keys: Vec<String>,
     pub threshold: Option<u8>,
+}
+
+impl Custodians {
+    /// New keys are sealed to a store's own custodians, whatever the settings say.
+    pub fn require_hold(&self, key: Option<&RecoveryInfo>) -> Result<()> {
+        let actual: BTreeSet<&str> = key.iter().flat_map(|info| info.custodians()).collect();
+        let threshold = key.map(RecoveryInfo::threshold);
+        ensure!(
+            threshold == self.threshold && actual == self.keys.iter().map(String::as_str).collect(),
+            "the store's custodians are not those in appliance.yaml, but {} of {actual:?}; if you \
+             trust them, sign settings that name them. A `custodians` order replaces them",
+            threshold.unwrap_or(0)
+        );
+        Ok(())
+    }
 }
 
 impl Sheet {

@@ -14,14 +14,16 @@ use super::{ask, show};
 use crate::appliance::channel::Refusal;
 use crate::appliance::client::{Appliance, ApplianceArgs};
 use crate::appliance::protocol::{Request, Shares};
-use crate::appliance::remote::order::{Action, INPUT, INPUT_LIMIT, KIND, Offer, Order};
+use crate::appliance::remote::order::{
+    Action, INPUT, INPUT_LIMIT, KIND, Offer, Order, recovery_key_of,
+};
 use crate::appliance::remote::{Operation, Report, kes_keys, receive_reply};
 use crate::appliance::settings::{self, File};
 use crate::bundles::{read_bundle, read_trust};
 use crate::cli::appliance::pack::Provenance;
 use crate::cli::appliance::unlock::save_shares;
 use crate::cli::migrate::SelectionArgs;
-use crate::cli::output::print_line;
+use crate::cli::output::{Inert, print_line};
 use crate::cli::recover::{FILE_LIMIT, ReleaseArgs};
 use crate::config::scalar::Period;
 use crate::files::{self, Access};
@@ -146,15 +148,18 @@ impl New {
         let input = self.input.read(action)?;
         let Offer { fleet, version, target } = ask(&appliance, Operation::Offer)?;
         let loss = (action == Action::Accept).then(|| ask(&appliance, Operation::Loss));
+        let backup = input.as_ref().filter(|_| action.takes_backup());
         let order = Order {
             action,
             expires: Timestamp::from_second(Timestamp::now().as_second())?
                 .checked_add(self.valid_for.0)?,
             appliance: target,
-            input_sha256: input.map(|input| Digest::of(&input)),
+            input_sha256: input.as_ref().map(|input| Digest::of(input)),
+            recovery_key: backup.map_or(Ok(None), |backup| recovery_key_of(backup))?,
             accept_damage: self.accept_damage,
             loss: loss.transpose()?,
         };
+        backup.map_or(Ok(()), |backup| order.require_backup(backup))?;
         let manifest = self.provenance.manifest(KIND, &fleet, version);
         let bundle = UnverifiedBundle::from(order.to_bundle(&manifest)?);
         files::write(&self.out, &bundle.to_archive(), Access::Everyone)?;
@@ -173,11 +178,17 @@ impl Check {
         if input.is_some() {
             order.require_input(input.as_deref().map(Vec::as_slice))?;
         }
+        if let Some(backup) = input.as_ref().filter(|_| order.action.takes_backup()) {
+            order.require_backup(backup)?;
+        }
         print_line(format_args!("Order {} is true to the appliance.", bundle.digest()))?;
         match (input, order.input_sha256) {
             (Some(_), _) => print_line("It names this input.")?,
             (None, Some(_)) => print_line("Its input is NOT checked; give --backup or --from.")?,
             (None, None) => {}
+        }
+        if let Some(key) = &order.recovery_key {
+            print_line(format_args!("Check whether {} is your fleet's recovery key.", Inert(key)))?;
         }
         print_line(format_args!("Sign it only if you trust settings {}.", order.appliance.settings))
     }
