@@ -10,7 +10,7 @@ use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::UnixTime;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::{HandshakeKind, ServerConfig};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use zeroize::Zeroizing;
@@ -91,17 +91,17 @@ impl Acceptor {
     }
 
     /// Completes the handshake. There is no identity when a probe sent no certificate.
-    pub async fn accept(&self, tcp: TcpStream) -> Result<(TlsStream<TcpStream>, Option<Identity>)> {
+    pub async fn accept<Tcp: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        tcp: Tcp,
+    ) -> Result<(TlsStream<Tcp>, Option<Identity>)> {
         let stream = self.tls.accept(tcp).await?;
         let session = stream.get_ref().1;
         let Some([first, rest @ ..]) = session.peer_certificates() else {
             return Ok((stream, None));
         };
         // Each resumption earns a new ticket, which could carry a certificate past its expiry.
-        // The rest of the chain's check still holds, since a new CA brings new ticket keys.
-        if session.handshake_kind() == Some(HandshakeKind::Resumed)
-            && !std::iter::once(first).chain(rest).all(certificate::is_in_date)
-        {
+        if session.handshake_kind() == Some(HandshakeKind::Resumed) {
             self.verifier.verify_client_cert(first, rest, UnixTime::now())?;
         }
         let identity = certificate::identity_of(first)?;

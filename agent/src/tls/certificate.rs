@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 use kesbox_policy::Identity;
-use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer};
+use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer, UnixTime};
 use x509_parser::certificate::{X509Certificate, X509CertificateParser};
 use x509_parser::nom::Parser;
 
@@ -24,8 +24,12 @@ pub(super) fn public_key_of<'a>(
     Ok(parse(certificate, false)?.tbs_certificate.subject_pki.raw.into())
 }
 
-pub(super) fn is_in_date(certificate: &CertificateDer) -> bool {
-    parse(certificate, false).is_ok_and(|certificate| certificate.validity().is_valid())
+pub(super) fn is_in_date(certificate: &CertificateDer, now: UnixTime) -> bool {
+    parse(certificate, false).is_ok_and(|certificate| {
+        let validity = certificate.validity();
+        (validity.not_before.timestamp()..=validity.not_after.timestamp())
+            .contains(&now.as_secs().cast_signed())
+    })
 }
 
 /// Whether the certificate is in date, and its usages, if it lists any, include a client's.

@@ -1,7 +1,9 @@
 //! What a client must prove in the handshake.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer, UnixTime};
@@ -11,8 +13,11 @@ use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore,
     SignatureScheme,
 };
+use sha2::{Digest, Sha256};
 
 use super::certificate;
+
+const REMEMBERED_CHAINS: usize = 16_384;
 
 /// Always demands possession of the first certificate's key; with authorities, also a chain.
 #[derive(Debug)]
@@ -26,6 +31,9 @@ pub(super) struct ClientVerifier {
 struct Authorities {
     certificates: Vec<CertificateDer<'static>>,
     chains: Arc<dyn ClientCertVerifier>,
+    /// Hashes of chains that passed. Checking one again would be half of a handshake's work, and
+    /// with the same bytes and authorities, only the date can change the outcome.
+    passed: Mutex<HashSet<[u8; 32]>>,
 }
 
 impl ClientVerifier {
@@ -39,7 +47,11 @@ impl ClientVerifier {
             certificates.iter().try_for_each(|certificate| roots.add(certificate.clone()))?;
             let chains =
                 WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
-            anyhow::Ok(Authorities { certificates, chains: chains.build()? })
+            anyhow::Ok(Authorities {
+                certificates,
+                chains: chains.build()?,
+                passed: Mutex::default(),
+            })
         });
         Ok(Self {
             authorities: authorities.transpose()?,
@@ -72,7 +84,20 @@ impl ClientCertVerifier for ClientVerifier {
         {
             return Ok(ClientCertVerified::assertion());
         }
-        trusted.chains.verify_client_cert(first, rest, now)
+        let chain = || std::iter::once(first).chain(rest);
+        let hashes = chain().map(Sha256::digest);
+        let hash = hashes.fold(Sha256::new(), Sha256::chain_update).finalize().into();
+        let has_passed = trusted.passed.lock().contains(&hash);
+        if has_passed && chain().all(|link| certificate::is_in_date(link, now)) {
+            return Ok(ClientCertVerified::assertion());
+        }
+        let verified = trusted.chains.verify_client_cert(first, rest, now)?;
+        let mut passed = trusted.passed.lock();
+        if passed.len() >= REMEMBERED_CHAINS {
+            passed.clear();
+        }
+        passed.insert(hash);
+        Ok(verified)
     }
 
     fn verify_tls12_signature(
@@ -111,4 +136,59 @@ impl ClientCertVerifier for ClientVerifier {
 /// Signatures are checked against the very bytes that the identity hashes.
 fn public_key<'a>(first: &'a CertificateDer) -> Result<SubjectPublicKeyInfoDer<'a>, Error> {
     certificate::public_key_of(first).map_err(|_| CertificateError::BadEncoding.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use rcgen::{
+        BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair, date_time_ymd,
+    };
+
+    use super::*;
+
+    fn params(name: &str, last_year: i32, is_ca: IsCa) -> CertificateParams {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(rcgen::DnType::CommonName, name);
+        params.not_before = date_time_ymd(2020, 1, 1);
+        params.not_after = date_time_ymd(last_year, 12, 31);
+        params.is_ca = is_ca;
+        params
+    }
+
+    #[test]
+    fn a_chain_that_has_passed_still_needs_every_link_and_every_date() {
+        let (key, ca) =
+            (|| KeyPair::generate().unwrap(), IsCa::Ca(BasicConstraints::Unconstrained));
+        let root = CertifiedIssuer::self_signed(params("root", 2050, ca), key()).unwrap();
+        let middle = CertifiedIssuer::signed_by(params("middle", 2030, ca), key(), &root).unwrap();
+        let leaf = |year| params("leaf", year, IsCa::NoCa).signed_by(&key(), &middle).unwrap();
+        let (short, long) = (leaf(2025), leaf(2040));
+        let forged = params("leaf", 2040, IsCa::NoCa).self_signed(&key()).unwrap();
+
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let verifier =
+            ClientVerifier::new(Some(vec![root.der().clone()]), true, &provider).unwrap();
+        let rest = [middle.der().clone()];
+        for (first, rest, year, passes) in [
+            (&short, &rest[..], 2024, true),
+            (&short, &rest, 2024, true),
+            (&short, &rest, 2019, false),
+            (&short, &rest, 2026, false),
+            (&long, &rest, 2026, true),
+            (&long, &rest, 2031, false),
+            (&long, &[], 2026, false),
+            (&forged, &rest, 2026, false),
+            (&forged, &rest, 2026, false),
+        ] {
+            let seconds = date_time_ymd(year, 6, 1).unix_timestamp() as u64;
+            let now = UnixTime::since_unix_epoch(Duration::from_secs(seconds));
+            assert_eq!(
+                verifier.verify_client_cert(first.der(), rest, now).is_ok(),
+                passes,
+                "{year}"
+            );
+        }
+    }
 }
