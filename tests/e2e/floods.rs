@@ -1,9 +1,11 @@
-//! HTTP/2 strangers that reset streams or leave replies unread stop nobody, and cost little memory.
+//! Endless input, reset streams and replies left unread stop nobody, and cost little memory.
 
 use std::io::ErrorKind::{TimedOut, WouldBlock};
+use std::io::Read;
 use std::time::Duration;
 
-use kesbox_harness::{Credentials, Fleet, Load, Method, Node};
+use kesbox_harness::{Credentials, Fleet, Load, Method, Node, Run, eventually};
+use reqwest::blocking::Body;
 use serde_json::json;
 
 use crate::frames::{Frames, GO_AWAY, HEADERS, RESET};
@@ -48,6 +50,30 @@ fn answered(frames: &mut Frames, mut count: usize) -> bool {
         }
     }
     true
+}
+
+#[test]
+fn input_far_past_each_limit_is_refused_without_being_kept() {
+    withstands(|node, stranger| {
+        let root = node.root_client();
+        let endless = || Body::new(std::io::repeat(b' ').take(1 << 30));
+        for (client, path, status) in [
+            (&root, "/v1/key/generate/k", 400),
+            (&root, "/v1/key/bulk/generate/k", 400),
+            (&root, "/v1/bundle/push", 400),
+            (&node.client(stranger), "/v1/key/generate/k", 403),
+            (&node.client(stranger), "/v1/bundle/push", 403),
+        ] {
+            // The client may notice that its body was cut off before it notices the reply.
+            let _ = client.try_send(Method::POST, path, endless());
+            let records = ["audit", "show", "--json", "--status", &status.to_string()];
+            eventually("it is refused", || node.local(&records).succeeds().contains(path));
+        }
+        let nested = format!(r#"{{"x":{}"#, "[".repeat(999_000));
+        root.send(Method::POST, "/v1/key/generate/k", nested).is_error(400, "invalid request body");
+        let items = format!("[{}{{}}]", "{},".repeat(1_300_000));
+        assert_eq!(root.send(Method::POST, "/v1/key/bulk/generate/k", items).status, 400);
+    });
 }
 
 #[test]
@@ -116,13 +142,16 @@ fn pushes_that_never_end_are_turned_away_and_not_queued() {
 #[test]
 fn resetting_streams_whose_replies_are_held_back_ends_the_connection() {
     withstands(|node, stranger| {
-        let mut frames = Frames::connect(node, stranger);
-        let is_still_served = (0..20).all(|_| {
-            let ids: Vec<_> = (0..STREAMS).map(|_| frames.request("GET", "/v1/status")).collect();
-            let is_served = frames.send().is_ok() && answered(&mut frames, STREAMS);
-            ids.into_iter().for_each(|id| frames.reset(id));
-            is_served
-        });
-        assert!(!is_still_served);
+        for caller in [stranger, &node.root] {
+            let mut frames = Frames::connect(node, caller);
+            let is_still_served = (0..100).all(|_| {
+                let ids: Vec<_> =
+                    (0..STREAMS).map(|_| frames.request("GET", "/v1/nowhere")).collect();
+                let is_served = frames.send().is_ok() && answered(&mut frames, STREAMS);
+                ids.into_iter().for_each(|id| frames.reset(id));
+                is_served
+            });
+            assert!(!is_still_served);
+        }
     });
 }

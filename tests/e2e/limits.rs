@@ -3,10 +3,12 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
-use kesbox_harness::{Credentials, Load, Method, Node, PATIENCE, Protocol, b64, eventually};
+use kesbox_harness::{Credentials, Load, Method, Node, PATIENCE, Protocol, Run, b64, eventually};
 use rustls::version::TLS13;
 use rustls::{ClientConnection, StreamOwned};
-use serde_json::json;
+use serde_json::{Value, json};
+
+use crate::frames::{Frames, RESET, SETTINGS};
 
 pub type Stream = StreamOwned<ClientConnection, TcpStream>;
 
@@ -35,6 +37,13 @@ fn status_of(stream: &mut Stream, request: &str) -> String {
     String::from_utf8_lossy(&start[9..]).into_owned()
 }
 
+/// A connection that has had a reply, and so is past its handshake and admission.
+fn established(node: &Node, credentials: &Credentials) -> Stream {
+    let mut stream = connect(node, credentials);
+    assert_eq!(status_of(&mut stream, "GET /version HTTP/1.1\r\nHost: x\r\n\r\n"), "200");
+    stream
+}
+
 fn allow_many_files() {
     use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
     let (_, most) = getrlimit(RLIMIT_NOFILE).unwrap();
@@ -49,23 +58,73 @@ fn silent_connections_and_idle_strangers_keep_no_client_out() {
     let load = Load::round_trips(node.root_client(), "k");
 
     let stranger = node.pki.client();
-    let mut strangers: Vec<_> = (0..600).map(|_| connect(&node, &stranger)).collect();
-    for stream in &mut strangers {
-        assert_eq!(status_of(stream, "GET /v1/status HTTP/1.1\r\nHost: x\r\n\r\n"), "403");
-    }
+    let _strangers: Vec<_> = (0..600).map(|_| established(&node, &stranger)).collect();
     let mut silent: Vec<_> = (0..1500).map(|_| tcp(&node)).collect();
     assert_eq!(silent[400].read(&mut [0]).unwrap(), 0, "an old one is closed");
     silent[1499].set_nonblocking(true).unwrap();
     assert_eq!(silent[1499].read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
 
-    let newcomer = node.root_client();
-    newcomer.generate("k", b"");
+    node.root_client().generate("k", b"");
     eventually("the strangers are held to their limit", || {
-        let metrics = newcomer.get("/v1/node/metrics").text;
-        let open = metrics.lines().find_map(|line| line.strip_prefix("kesbox_connections "));
-        open.unwrap().parse::<u32>().unwrap() <= 512 + 2
+        node.metric("kesbox_connections") <= 512.0 + 2.0
     });
     load.finish().assert_no_failures();
+}
+
+#[test]
+fn known_clients_are_limited_by_the_files_that_may_be_open() {
+    let mut node = Node::configured();
+    let modest = node.pki.client();
+    node.policy("modest", &["/v1/status"], &[], &[&modest]);
+    node.init().run_through(&["prlimit", "--nofile=200"]).start();
+    // Their share of the 72 files that are not reserved.
+    let mut clients: Vec<_> = (0..65).map(|_| established(&node, &node.root)).collect();
+    let is_served = || node.root_client().try_send(Method::GET, "/version", "").is_ok();
+    assert!(!is_served());
+    node.wait_for_line("the limit on connections is reached");
+    let create = "POST /v1/key/create/k HTTP/1.1\r\nHost: x\r\n\r\n";
+    clients[0].write_all(create.as_bytes()).unwrap();
+    node.wait_for_line("secret key 'k' created");
+    clients.pop();
+    eventually("a place is free again", is_served);
+
+    eventually("that client has left", || {
+        let mut last = connect(&node, &node.root);
+        let _ = last.write_all(b"GET /version HTTP/1.1\r\nHost: x\r\n\r\n");
+        last.read_exact(&mut [0]).map(|()| clients.push(last)).is_ok()
+    });
+    established(&node, &modest);
+    let end = clients[0].read_to_end(&mut Vec::new()).unwrap_err();
+    assert_eq!(end.kind(), ErrorKind::UnexpectedEof, "the oldest made way");
+}
+
+#[test]
+fn streams_are_limited() {
+    const MAX_CONCURRENT_STREAMS: [u8; 2] = [0, 3];
+    const REFUSED_STREAM: [u8; 4] = [0, 0, 0, 7];
+    let node = Node::running();
+    let open = |caller: &Credentials, limit: u32| {
+        let mut frames = Frames::connect(&node, caller);
+        let settings = frames.receive().unwrap();
+        let setting = [&MAX_CONCURRENT_STREAMS[..], &limit.to_be_bytes()].concat();
+        assert!(settings.kind == SETTINGS && settings.payload.chunks(6).any(|s| s == setting));
+        frames
+    };
+    open(&node.pki.client(), 100);
+    let mut frames = open(&node.root, 1024);
+    (0..=1024).for_each(|_| _ = frames.unfinished_request("POST", "/v1/key/generate/k", 0));
+    frames.send().unwrap();
+    let reset = std::iter::repeat_with(|| frames.receive().unwrap()).find(|f| f.kind == RESET);
+    assert_eq!(reset.unwrap().payload, REFUSED_STREAM);
+}
+
+#[test]
+fn a_handshake_that_stalls_is_closed() {
+    let node = Node::running();
+    let mut stalled = tcp(&node);
+    stalled.write_all(b"\x16\x03\x01").unwrap();
+    assert_eq!(stalled.read(&mut [0]).unwrap(), 0);
+    node.wait_for_line("the TLS handshake took too long");
 }
 
 #[test]
@@ -88,6 +147,23 @@ fn oversized_headers_are_refused() {
 }
 
 #[test]
+fn requests_that_cannot_be_read_are_audited() {
+    let node = Node::running();
+    let oversized = format!("GET /{} HTTP/1.1\r\n\r\n", "a".repeat(17_000));
+    for (request, status) in [("GET /version HTTP/1.1\r\nno colon\r\n\r\n", 400), (&oversized, 431)]
+    {
+        assert_eq!(status_of(&mut connect(&node, &node.root), request), status.to_string());
+        eventually("the log has it", || {
+            let log = node.local(&["audit", "show", "--json"]).succeeds();
+            let mut records = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+            records.any(|record| {
+                record["status"] == status && record["identity"] == node.root.identity
+            })
+        });
+    }
+}
+
+#[test]
 fn whatever_encrypt_accepts_decrypt_accepts() {
     let node = Node::running();
     let root = node.root_client();
@@ -102,10 +178,12 @@ fn whatever_encrypt_accepts_decrypt_accepts() {
 fn log_subscribers_are_limited() {
     let node = Node::running();
     let root = node.root_client();
-    let subscribe = || root.request(Method::GET, "/v1/log/error").send().unwrap();
-    let streams: Vec<_> = (0..64).map(|_| subscribe()).collect();
-    assert!(streams.iter().all(|stream| stream.status() == 200));
-    assert_eq!(subscribe().status(), 429);
-    drop(streams);
-    eventually("a place is free again", || subscribe().status() == 200);
+    for (path, limit) in [("/v1/log/error", 64), ("/v1/log/audit", 32)] {
+        let subscribe = || root.request(Method::GET, path).send().unwrap();
+        let streams: Vec<_> = (0..limit).map(|_| subscribe()).collect();
+        assert!(streams.iter().all(|stream| stream.status() == 200));
+        assert_eq!(subscribe().status(), 429);
+        drop(streams);
+        eventually("a place is free again", || subscribe().status() == 200);
+    }
 }

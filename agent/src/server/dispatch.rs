@@ -30,16 +30,22 @@ pub(super) async fn respond(
     let raw = head.uri.path();
     let path =
         if raw.contains('%') { percent_decode_str(raw).decode_utf8_lossy() } else { raw.into() };
-    let mut exchange = Exchange::begin(connection, head, &path, &rules);
-    let response = exchange.answer(body).await.unwrap_or_else(|error| exchange.fail(error));
+    let mut exchange = Exchange::begin(connection, head.method.as_str(), &path, &rules);
+    let response = exchange.answer(head, body).await.unwrap_or_else(|error| exchange.fail(error));
     exchange.status = response.status().as_u16();
     response
+}
+
+/// Accounts for a request that the HTTP library refused before its method and path were known.
+pub(super) fn record_unreadable(connection: &Connection, status: StatusCode) {
+    let rules = connection.core.node.rules.load();
+    Exchange::begin(connection, "", "", &rules).status = status.as_u16();
 }
 
 /// Audits and counts its request when dropped, so that no way out can skip that.
 struct Exchange<'a> {
     connection: &'a Connection,
-    head: &'a Parts,
+    method: &'a str,
     path: &'a str,
     rules: &'a Rules,
     started: Instant,
@@ -49,13 +55,13 @@ struct Exchange<'a> {
 }
 
 impl<'a> Exchange<'a> {
-    fn begin(connection: &'a Connection, head: &'a Parts, path: &'a str, rules: &'a Rules) -> Self {
+    fn begin(connection: &'a Connection, method: &'a str, path: &'a str, rules: &'a Rules) -> Self {
         connection.was_used.set(true);
         connection.core.metrics.begin_request();
         let started = Instant::now();
         Self {
             connection,
-            head,
+            method,
             path,
             rules,
             started,
@@ -66,8 +72,8 @@ impl<'a> Exchange<'a> {
     }
 
     /// The checks run in KES's order, and the first to fail answers.
-    async fn answer(&mut self, body: &mut RequestBody) -> Result {
-        let request = match self.find_route() {
+    async fn answer(&mut self, head: &Parts, body: &mut RequestBody) -> Result {
+        let request = match self.find_route(head) {
             Ok(request) => request,
             Err(response) => return Ok(*response),
         };
@@ -91,23 +97,22 @@ impl<'a> Exchange<'a> {
             Ok(permit) => permit,
             Err(refusal) if operation == Operation::BundlePush => {
                 self.rule = refusal.rule();
-                let rescue =
-                    Box::pin(handlers::bundles::rescue(connection, *identity, self.head, body));
+                let rescue = Box::pin(handlers::bundles::rescue(connection, *identity, head, body));
                 let outcome = handlers::within(deadline, rescue).await;
                 return outcome.inspect(|_| self.rule = "the pushed bundle");
             }
             Err(refusal) => return Err(self.refuse(refusal)),
         };
         self.rule = permit.rule();
-        let mut call = Call { connection, head: self.head, rules: self.rules, permit, body };
+        let mut call = Call { connection, head, rules: self.rules, permit, body };
         handlers::within(deadline, pin!(handlers::handle(&mut call))).await
     }
 
-    fn find_route(&mut self) -> Result<Request<'a>, Box<Response>> {
+    fn find_route(&mut self, head: &Parts) -> Result<Request<'a>, Box<Response>> {
         let request = Request::parse(self.path);
         // A valid name has no dot or slash, which spares the busy routes the search for them.
         if !request.is_some_and(|request| is_valid_name(request.argument()))
-            && let Some(corrected) = path::corrected(self.head.uri.path())
+            && let Some(corrected) = path::corrected(head.uri.path())
         {
             return Err(Redirect::temporary(&corrected).into_response().into());
         }
@@ -116,8 +121,8 @@ impl<'a> Exchange<'a> {
         };
         self.operation = Some(request.operation());
         let route = route(request.operation());
-        if !route.accepts(&self.head.method) {
-            let (received, expected) = (excerpt(self.head.method.as_str()), route.method.as_str());
+        if !route.accepts(&head.method) {
+            let (received, expected) = (excerpt(self.method), route.method.as_str());
             let message = format!("received method '{received}' expected '{expected}'");
             let error = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message);
             return Err(([(ACCEPT, expected)], error).into_response().into());
@@ -161,7 +166,7 @@ impl<'a> Exchange<'a> {
         if self.connection.core.node.log_limit.allows() {
             let identity = self.connection.identity.map(|id| id.to_string()).unwrap_or_default();
             let address = self.connection.address.to_string();
-            line(&excerpt(self.head.method.as_str()), &excerpt(self.path), &address, &identity);
+            line(&excerpt(self.method), &excerpt(self.path), &address, &identity);
         }
     }
 }
@@ -175,7 +180,7 @@ impl Drop for Exchange<'_> {
             time: SystemTime::now() - duration,
             client,
             known: identity.is_some_and(|identity| self.rules.knows(&identity)),
-            method: self.head.method.as_str(),
+            method: self.method,
             path: self.path,
             status: self.status,
             duration,

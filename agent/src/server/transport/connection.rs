@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use futures_util::future::OptionFuture;
 use kesbox_policy::Identity;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -16,8 +15,9 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::admission::Seat;
+use super::admission::Holder;
 use super::cores::{Arrival, Core};
+use super::socket::Socket;
 use super::{http1, http2};
 use crate::{audit, tls};
 
@@ -62,11 +62,12 @@ async fn establish_and_serve(core: Rc<Core>, arrival: Arrival, address: IpAddr) 
         () = node.stopping.cancelled() => None,
     };
     drop(seat);
-    let Some((stream, identity)) = established else { return Ok(()) };
+    let Some((mut stream, identity)) = established else { return Ok(()) };
 
-    let is_known = identity.is_some_and(|identity| node.rules.load().knows(&identity));
-    let _permit = is_known.then(|| node.admission.admit_client()).transpose()?;
-    let mut seat = (!is_known).then(|| node.admission.strangers.enter(address));
+    let known = identity.filter(|identity| node.rules.load().knows(identity));
+    let mut seat = node.admission.admit(known.map_or(Holder::Stranger(address), Holder::Client))?;
+    let is_known = known.is_some();
+    stream.get_mut().0.may_read_ahead = is_known;
     let connection = Rc::new(Connection {
         core,
         identity,
@@ -88,7 +89,7 @@ async fn establish_and_serve(core: Rc<Core>, arrival: Arrival, address: IpAddr) 
     });
     tokio::select! {
         _ = &mut protocol => return Ok(()),
-        Some(()) = OptionFuture::from(seat.as_mut().map(Seat::evicted)) => return Ok(()),
+        () = seat.evicted() => return Ok(()),
         () = connection.idle() => {}
         () = node.stopping.cancelled() => {}
     }
@@ -97,7 +98,7 @@ async fn establish_and_serve(core: Rc<Core>, arrival: Arrival, address: IpAddr) 
     Ok(())
 }
 
-type Established = (TlsStream<TcpStream>, Option<Identity>);
+type Established = (TlsStream<Socket>, Option<Identity>);
 
 /// Gives nothing for a peer that leaves without a word, as load balancers' checks do.
 async fn handshake(core: &Core, tcp: std::net::TcpStream) -> Result<Option<Established>> {
@@ -113,7 +114,7 @@ async fn handshake(core: &Core, tcp: std::net::TcpStream) -> Result<Option<Estab
         bail!("the client used http:// instead of https://");
     }
     let settings = core.node.settings.load_full();
-    Ok(Some(settings.acceptor.accept(tcp).await.context("the TLS handshake failed")?))
+    Ok(Some(settings.acceptor.accept(Socket::new(tcp)).await.context("the TLS handshake failed")?))
 }
 
 const CLEARTEXT_REPLY: &[u8] = b"HTTP/1.1 400 Bad Request\r\nContent-Type: text/plain\r\n\
@@ -127,11 +128,6 @@ pub(super) async fn close_after_reply(tcp: &mut TcpStream) {
 }
 
 impl Connection {
-    /// Whether the rules in force name the client, and have not blocked it.
-    pub(super) fn is_known_now(&self) -> bool {
-        self.identity.is_some_and(|identity| self.core.node.rules.load().knows(&identity))
-    }
-
     async fn idle(&self) {
         loop {
             sleep(IDLE_TIME).await;

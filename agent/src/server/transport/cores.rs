@@ -1,6 +1,6 @@
 //! One single-threaded runtime for each core. A connection stays on the core that it is given.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -11,8 +11,8 @@ use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
-use super::admission::Seat;
 use super::connection;
+use super::lobby::Seat;
 use crate::audit::Recorder;
 use crate::server::metrics::CoreMetrics;
 use crate::server::node::Node;
@@ -27,7 +27,7 @@ pub(in crate::server) struct Core {
 pub(super) struct Arrival {
     pub(super) tcp: std::net::TcpStream,
     pub(super) address: SocketAddr,
-    pub(super) seat: Seat,
+    pub(super) seat: Seat<IpAddr>,
 }
 
 pub(in crate::server) struct Cores {

@@ -4,20 +4,21 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::rc::Rc;
 
+use http::StatusCode;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
 use super::connection::close_after_reply;
+use super::socket::Socket;
 use super::{Connection, HEADER_LIMIT, RequestBody, repoll};
 use crate::server::dispatch;
 
 pub(super) async fn serve(
     connection: Rc<Connection>,
-    mut stream: TlsStream<TcpStream>,
+    mut stream: TlsStream<Socket>,
     closing: oneshot::Receiver<()>,
 ) {
     let connection = &*connection;
@@ -34,7 +35,7 @@ pub(super) async fn serve(
     });
     let mut builder = Builder::new();
     builder
-        .writev(false)
+        .writev(true)
         .auto_date_header(false)
         .header_read_timeout(None)
         .max_header_size(HEADER_LIMIT);
@@ -42,7 +43,11 @@ pub(super) async fn serve(
         let mut http = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
         tokio::select! {
             biased;
-            _ = repoll::eagerly(http.as_mut()) => {}
+            outcome = repoll::eagerly(http.as_mut()) => {
+                if let Some(status) = outcome.err().and_then(|error| refusal(&error)) {
+                    dispatch::record_unreadable(connection, status);
+                }
+            }
             _ = closing => {
                 http.as_mut().graceful_shutdown();
                 let _ = http.await;
@@ -51,6 +56,14 @@ pub(super) async fn serve(
     }
     // A client that is idle has nothing on its way, and would hold up a shutdown.
     if connection.was_used.get() && !connection.core.node.stopping.is_cancelled() {
-        close_after_reply(stream.get_mut().0).await;
+        close_after_reply(&mut stream.get_mut().0.tcp).await;
     }
+}
+
+/// What hyper has answered to a request that it could not read.
+fn refusal(error: &hyper::Error) -> Option<StatusCode> {
+    if error.is_parse_too_large() {
+        return Some(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE);
+    }
+    error.is_parse().then_some(StatusCode::BAD_REQUEST)
 }

@@ -14,10 +14,10 @@ use h2::{Reason, RecvStream, SendStream};
 use http::header::CONTENT_LENGTH;
 use http::{HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
+use super::socket::Socket;
 use super::{Connection, HEADER_LIMIT, RequestBody};
 use crate::server::dispatch;
 
@@ -26,11 +26,10 @@ const WINDOW: u32 = 2 << 20;
 /// A client that no policy names cannot make us hold more than the protocol's defaults.
 const STRANGERS_STREAMS: u32 = 100;
 const STRANGERS_WINDOW: u32 = 65_535;
-const STRANGERS_ROUND: u64 = 512;
 
 pub(super) async fn serve(
     connection: Rc<Connection>,
-    stream: TlsStream<TcpStream>,
+    stream: TlsStream<Socket>,
     closing: oneshot::Receiver<()>,
 ) {
     let (streams, window) =
@@ -49,7 +48,6 @@ pub(super) async fn serve(
 
     let mut closing = closing.fuse();
     let mut exchanges = FuturesUnordered::new();
-    let (mut accepted_streams, mut is_dismissed) = (0_u64, false);
     poll_fn(|context| {
         if closing.poll_unpin(context).is_ready() {
             http.graceful_shutdown();
@@ -57,21 +55,16 @@ pub(super) async fn serve(
         // Every accept flushes, so nothing is answered until all that has arrived is accepted.
         while let Poll::Ready(accepted) = http.poll_accept(context) {
             let Some(Ok((request, mut reply))) = accepted else { return Poll::Ready(()) };
-            // h2 holds on to a reset stream whose reply the client never made room for, so a
-            // stranger is asked to reconnect now and then, and cut off if it does not.
-            accepted_streams += 1;
-            if accepted_streams % STRANGERS_ROUND == 0 && !connection.is_known_now() {
-                if std::mem::replace(&mut is_dismissed, true) {
-                    return Poll::Ready(());
-                }
-                http.graceful_shutdown();
-            }
             // A stream that the client has reset no longer counts for h2, but its work goes on.
             if exchanges.len() < 2 * streams as usize {
                 exchanges.push(exchange(&connection, request, reply));
             } else {
                 reply.send_reset(Reason::REFUSED_STREAM);
             }
+        }
+        // h2 holds on to a reset stream whose reply the client never made room for.
+        if http.num_wired_streams() > 4 * streams as usize {
+            return Poll::Ready(());
         }
         // Sending wakes this task again, after the core's other connections have had a turn.
         while let Poll::Ready(Some(_)) = exchanges.poll_next_unpin(context) {}

@@ -6,13 +6,15 @@ mod connection;
 mod cores;
 mod http1;
 mod http2;
+mod lobby;
 mod repoll;
+mod socket;
 
 pub(super) use admission::Admission;
-pub(crate) use admission::Lobby;
 pub(super) use body::RequestBody;
 pub(super) use connection::Connection;
 pub(super) use cores::Cores;
+pub(crate) use lobby::Lobby;
 
 /// The most bytes of request line and headers.
 const HEADER_LIMIT: usize = 16 * 1024;

@@ -1,0 +1,96 @@
+//! A TCP connection that reads long messages in long pieces.
+//!
+//! rustls asks for 4 KiB at a time, and each read is a system call. A buffered reader would hold
+//! its buffer for as long as the connection is open; this one has none between messages.
+
+use std::io::{IoSlice, Result};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, BytesMut};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::task::coop;
+use tokio_util::io::poll_read_buf;
+
+const READ_AHEAD: usize = 64 << 10;
+
+pub(super) struct Socket {
+    pub(super) tcp: TcpStream,
+    /// Off at first, so that a stranger cannot make us hold a buffer.
+    pub(super) may_read_ahead: bool,
+    ahead: BytesMut,
+    was_last_read_full: bool,
+}
+
+impl Socket {
+    pub(super) fn new(tcp: TcpStream) -> Self {
+        Self { tcp, may_read_ahead: false, ahead: BytesMut::new(), was_last_read_full: false }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        out: &mut ReadBuf,
+    ) -> Poll<Result<()>> {
+        let socket = self.get_mut();
+        if socket.ahead.is_empty() {
+            let tcp = Pin::new(&mut socket.tcp);
+            if !(socket.may_read_ahead && socket.was_last_read_full) {
+                ready!(tcp.poll_read(context, out))?;
+                socket.was_last_read_full = out.remaining() == 0;
+                return Poll::Ready(Ok(()));
+            }
+            let mut ahead = BytesMut::with_capacity(READ_AHEAD);
+            socket.was_last_read_full =
+                ready!(poll_read_buf(tcp, context, &mut ahead))? > out.remaining();
+            socket.ahead = ahead;
+        } else {
+            // What is read ahead counts towards the connection's turn too.
+            ready!(coop::poll_proceed(context)).made_progress();
+        }
+        let length = socket.ahead.len().min(out.remaining());
+        out.put_slice(&socket.ahead[..length]);
+        socket.ahead.advance(length);
+        if socket.ahead.is_empty() {
+            socket.ahead = BytesMut::new();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<Result<usize>> {
+        Pin::new(&mut self.tcp).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        parts: &[IoSlice],
+    ) -> Poll<Result<usize>> {
+        match parts {
+            // The kernel has a shorter way for a single part.
+            [only] => self.poll_write(context, only),
+            _ => Pin::new(&mut self.tcp).poll_write_vectored(context, parts),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
+        Pin::new(&mut self.tcp).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
+        Pin::new(&mut self.tcp).poll_shutdown(context)
+    }
+}
