@@ -42,7 +42,7 @@ impl Key {
     }
 
     /// Appends the plaintext to `out`, if any live version opens the ciphertext.
-    pub(super) fn open(&self, ciphertext: &Ciphertext, context: &[u8], out: &mut Vec<u8>) -> bool {
+    pub fn open(&self, ciphertext: &Ciphertext, context: &[u8], out: &mut Vec<u8>) -> bool {
         let masters = || self.versions.iter().rev().map(|version| &version.master);
         let hinted = masters().filter(|master| master.is_hinted_by(ciphertext));
         let others = masters().filter(|master| !master.is_hinted_by(ciphertext));

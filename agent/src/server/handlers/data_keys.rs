@@ -1,6 +1,6 @@
 //! The busy routes. With a warm key they touch neither the store nor the HSM.
 
-use kesbox_keystore::crypto::{OVERHEAD, random};
+use kesbox_keystore::crypto::{Ciphertext, OVERHEAD, random};
 use kesbox_keystore::{Key, KeyError, Keystore};
 use kesbox_policy::Operation;
 use zeroize::Zeroizing;
@@ -95,12 +95,15 @@ fn generate_each(key: &Key, items: &[[Binary; 1]]) -> axum::response::Response {
 }
 
 async fn decrypt_each(keys: &Keystore, name: &str, items: &[[Binary; 2]]) -> KeyResult {
-    // A missing key is an error even when there is nothing to decrypt.
-    keys.with_key(name, |_| ()).await?;
+    let key = keys.key(name).await?;
     let (mut replies, mut plaintext) = (BinaryArray::new(), Vec::new());
     for [Binary(ciphertext), Binary(context)] in items {
         plaintext.clear();
-        keys.decrypt(name, ciphertext, context, &mut plaintext).await?;
+        // Only the keystore may refuse, after it has looked for a newer version.
+        let parsed = Ciphertext::parse(ciphertext);
+        if !parsed.is_ok_and(|parsed| key.open(&parsed, context, &mut plaintext)) {
+            keys.decrypt(name, ciphertext, context, &mut plaintext).await?;
+        }
         replies.push(&[("plaintext", &plaintext)]);
     }
     Ok(replies.finish())
