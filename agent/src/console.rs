@@ -21,13 +21,8 @@ pub const AUDIT_TARGET: &str = "kesbox::key_changes";
 
 const BACKLOG: usize = 4096;
 const MAX_SUBSCRIBERS: usize = 64;
-const VERBOSITY: [LevelFilter; 5] = [
-    LevelFilter::OFF,
-    LevelFilter::ERROR,
-    LevelFilter::WARN,
-    LevelFilter::INFO,
-    LevelFilter::DEBUG,
-];
+const VERBOSITY: [LevelFilter; 4] =
+    [LevelFilter::OFF, LevelFilter::ERROR, LevelFilter::WARN, LevelFilter::INFO];
 
 static ERROR_LEVEL: AtomicU8 = AtomicU8::new(3);
 static AUDIT_LEVEL: AtomicU8 = AtomicU8::new(3);
@@ -111,10 +106,6 @@ impl<S: Subscriber> Layer<S> for Lines {
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
         metadata.is_event()
             && (metadata.target().starts_with("kesbox") || *metadata.level() <= Level::WARN)
-    }
-
-    fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(LevelFilter::DEBUG)
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
