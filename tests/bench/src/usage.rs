@@ -32,9 +32,9 @@ pub const TABLE: Table<6> = Table {
 
 #[derive(Clone, Copy)]
 pub struct Usage {
-    wall: Duration,
+    pub wall: Duration,
     /// Of every process that took part, HSM workers included.
-    cpu: Duration,
+    pub cpu: Duration,
     /// Of the largest of them.
     peak_kib: u64,
 }

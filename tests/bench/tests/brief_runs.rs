@@ -85,10 +85,26 @@ fn a_quiet_client_is_measured_beside_each_neighbour() {
 }
 
 #[test]
+fn the_other_routes_are_measured() {
+    let printed = printed_by(&mut briefly(&["routes"]));
+    assert!(rows(&printed).iter().any(|row| row[0] == "/v1/key/restore/NAME"), "{printed}");
+}
+
+#[test]
 fn bundles_are_measured_at_two_sizes() {
     assert_part_prints(
         &["bundle"],
-        &["push to a node", "start to ready", "bundle verify"].repeat(2),
+        &[
+            "push to a node",
+            "start to ready",
+            "bundle verify",
+            "bundle build",
+            "bundle review",
+            "bundle sign, primary",
+            "bundle sign, secondary",
+            "bundle publish",
+        ]
+        .repeat(2),
     );
 }
 
@@ -105,13 +121,25 @@ fn commands_are_measured_beside_vaults() {
 #[test]
 fn a_store_is_measured_from_migration_to_recovery() {
     let start = "start to ready";
-    let life = ["migrate", "first start after it", start, "ls", "backup", "hsm rewrap", "recover"];
+    let life = [
+        "migrate",
+        "first start after it",
+        start,
+        "ls",
+        "store check",
+        "backup",
+        "hsm rewrap",
+        "recover",
+    ];
     assert_part_prints(&["keys", "--keys", "20"], &[&[start][..], &life, &life].concat());
 }
 
 #[test]
 fn an_audit_log_is_measured_at_two_lengths() {
-    assert_part_prints(&["audit", "--records", "10"], &["audit verify", "bundle review"].repeat(2));
+    assert_part_prints(
+        &["audit", "--records", "10"],
+        &["audit verify", "bundle review", "audit show, one key", "audit export"].repeat(2),
+    );
 }
 
 #[test]

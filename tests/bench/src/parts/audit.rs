@@ -51,6 +51,13 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
         let refused = &reviewed["traffic"]["newly_refused"]["requests"];
         ensure!(*refused == served, "of {served} requests, the review would refuse {refused}");
         bench.report("bundle review", served, usage);
+
+        let show = node.command(&["audit", "show", "--json", "--key", &keys[0], "state"]);
+        let (usage, printed) = Usage::of_command(&show)?;
+        ensure!(printed.contains("key/create/"), "audit show missed the key's first request");
+        bench.report("audit show, one key", served, usage);
+        let export = node.command(&["audit", "export", "state", "--output", &size.to_string()]);
+        bench.report("audit export", served, Usage::of_command(&export)?.0);
     }
     page.paragraph(&format!(
         "The records are of one client's requests for {KEYS} keys. The candidate under review \

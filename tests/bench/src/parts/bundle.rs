@@ -1,9 +1,9 @@
-//! Verifying and loading a bundle of many policies and identities.
+//! The life of a bundle of many policies and identities.
 
 use std::fs;
 
 use anyhow::{Result, ensure};
-use kesbox_harness::{Fleet, Method};
+use kesbox_harness::{Fleet, Method, kesbox};
 
 use super::Bench;
 use crate::site::key_names;
@@ -43,10 +43,36 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
             Ok(usage)
         })?;
         bench.report("bundle verify", size, verify);
+        publish_another(bench, &fleet, size, version + 1)?;
     }
     page.paragraph(
         "The size is in identities, ten to a policy. A push is answered once the node has \
          verified, audited, stored and loaded the bundle.",
     );
+    Ok(())
+}
+
+/// Replaces one large bundle with another in which every identity differs.
+fn publish_another(bench: &Bench, fleet: &Fleet, size: u32, version: u64) -> Result<()> {
+    let site = &bench.site;
+    fleet.release(version, &site.root.identity, site.policies(size));
+    let bundle =
+        fleet.build(&Fleet::manifest(version + 1, &site.root.identity), site.policies(size));
+    let mut build = kesbox();
+    build.args(["bundle", "build"]).arg(bundle.file.with_file_name("sources"));
+    build.arg("--check").arg(&bundle.file);
+    let mut review = fleet.command(&["bundle", "review", "--store", &fleet.store]);
+    review.arg(&bundle.file);
+    let mut second = fleet.sign(&fleet.secondary, &bundle);
+    second.args(["--store", &fleet.store]);
+    for (work, command) in [
+        ("bundle build", build),
+        ("bundle review", review),
+        ("bundle sign, primary", fleet.sign(&fleet.primary, &bundle)),
+        ("bundle sign, secondary", second),
+        ("bundle publish", fleet.publish(&bundle)),
+    ] {
+        bench.report(work, size, Usage::of_command(&command)?.0);
+    }
     Ok(())
 }

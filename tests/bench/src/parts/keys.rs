@@ -50,6 +50,7 @@ fn life_of_a_store(bench: &Bench, fleet: &Fleet, size: u32) -> Result<()> {
     contents.check(&node)?;
     node.stop();
 
+    once("store check", node.local(&["store", "check"]))?;
     once("backup", node.local(&["backup", "keys.backup"]))?;
 
     node.set("hsm.next.key", Token::uri("wrap-2"));

@@ -7,6 +7,7 @@ mod cli;
 mod cores;
 mod fleet;
 mod keys;
+mod routes;
 mod soak;
 
 use std::sync::mpsc::{self, TryRecvError};
@@ -27,7 +28,8 @@ pub const SOAK: &str = "soak";
 /// The bound on a command, and on a load that runs until a count is reached.
 pub const LONGEST_STEP: Duration = Duration::from_hours(1);
 
-pub const PARTS: [Part; 7] = [
+pub const PARTS: [Part; 8] = [
+    Part { name: "routes", title: "The other routes", run: routes::run },
     Part { name: "fleet", title: "Nodes on etcd with a slow HSM", run: fleet::run },
     Part { name: "cores", title: "Sharing the cores", run: cores::run },
     Part { name: "bundle", title: "A large bundle", run: bundle::run },
