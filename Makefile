@@ -5,7 +5,7 @@ TOOLS := $(HOME)/.cache/kesbox/tools/bin
 
 .PHONY: build run lint test fuzz bench build-tools test-tools
 
-# With --workspace, the libraries are built once for this and for the benchmark.
+# With --workspace, the libraries have the features that the tests and the benchmark use.
 build: build-tools
 	cargo build --release --locked --workspace --bin kesbox
 
