@@ -1,22 +1,19 @@
-//! The `kesbox` program: server, audit log, command line and its client.
+//! The `kesbox` program: the command line, its client, signing, migration and the appliance.
 
 pub mod appliance;
-pub mod artifacts;
-pub mod audit;
 pub mod bundles;
 pub mod cli;
 pub mod client;
-pub mod config;
-pub mod console;
 mod dev;
-pub mod files;
-pub mod inert;
 pub mod migrate;
-pub mod recovery;
-pub mod routes;
-pub mod server;
+mod recovery;
+mod server;
 mod session;
 pub mod signing;
-pub mod tls;
 pub mod vault;
-pub mod wire;
+
+pub use kesbox_audit as audit;
+use kesbox_base::{console, files, inert};
+pub use kesbox_doors::kes::wire;
+use kesbox_node::routes;
+pub use kesbox_node::{artifacts, config, tls};

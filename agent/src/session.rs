@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use anyhow::Result;
-use kesbox_keystore::hsm::{Hsm, HsmError, HsmSettings};
+use kesbox_keystore::hsm::{Hsm, HsmError};
 use kesbox_keystore::{KeyError, Keystore};
+pub use kesbox_node::hsms::start_hsm;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::audit::{Change, ChangeLog};
@@ -57,11 +58,4 @@ pub fn runtime() -> Result<Runtime> {
 
 pub fn start_hsms(config: &Config) -> Result<Vec<Hsm>, HsmError> {
     config.hsms.iter().map(|settings| start_hsm(settings, &config.state)).collect()
-}
-
-/// Connects to the HSM, with this program as the worker.
-pub fn start_hsm(settings: &HsmSettings, state: &Path) -> Result<Hsm, HsmError> {
-    // This path names the running program even after an upgrade has replaced its file.
-    let worker = ["/proc/self/exe", "hsm", "worker"];
-    Hsm::start(settings.clone(), worker.map(Into::into).into(), state)
 }

@@ -1,12 +1,16 @@
 //! The PKCS#11 worker, wrapped records, stores and data-key cryptography.
 
+mod clock;
 pub mod crypto;
 pub mod hsm;
 pub mod kes_file;
 mod keystore;
 pub mod recovery;
 pub mod secret;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 pub mod store;
 
+pub use clock::Moment;
 pub use keystore::*;
 pub use store::{EtcdSettings, EtcdTls, StoreError, StoreSettings};

@@ -10,6 +10,7 @@ mod identity;
 mod operation;
 mod pattern;
 mod policy;
+mod rate;
 mod rules;
 mod text;
 mod trust;
@@ -26,6 +27,7 @@ pub use policy::{
     MAX_IDENTITIES, MAX_POLICIES, MAX_RULES, MAX_RULES_PER_POLICY, Policy, PolicyError,
     PolicyFault, PolicySource, Warning,
 };
+pub use rate::{Rate, Rates};
 pub use rules::{Permit, Refusal, Rules};
 pub use text::{MAX_TEXT_LENGTH, Quoted, is_valid_name, listing_prefix};
 pub use trust::{

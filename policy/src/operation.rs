@@ -1,5 +1,6 @@
 //! What can be asked of a server, and how a path names it.
 
+use crate::identity::Identity;
 use crate::text::{is_valid_name, listing_prefix};
 
 /// How rules grant an operation.
@@ -106,7 +107,8 @@ impl Operation {
         }
     }
 
-    pub(crate) const fn reports_health(self) -> bool {
+    /// Whether it only tells how the node is doing, which matters most when the node is unwell.
+    pub const fn reports_health(self) -> bool {
         use Operation::*;
         matches!(self, Version | Api | Ready | Status | Metrics | NodeStatus | NodeMetrics)
     }
@@ -149,6 +151,12 @@ impl<'a> Request<'a> {
     /// The whole rest of the path after the route; empty if the route takes none.
     pub fn argument(&self) -> &'a str {
         self.argument
+    }
+
+    /// The argument as an identity. Only lower case counts: rules compare text, so another
+    /// spelling of the same identity would slip past a deny rule.
+    pub fn argument_as_identity(&self) -> Option<Identity> {
+        self.argument.parse().ok().filter(|id: &Identity| id.to_string() == self.argument)
     }
 
     /// Whether the argument is the name or listing prefix that the route takes.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::identity::Identity;
 use crate::operation::{Grant, Operation};
 use crate::pattern::{Globs, Pattern, RuleFault, canonical_rule, check_denial};
+use crate::rate::Rates;
 use crate::text::{MAX_TEXT_LENGTH, Quoted, is_plain_text, is_valid_name};
 
 /// The most policies in one configuration or bundle.
@@ -34,6 +35,8 @@ pub struct PolicySource {
     /// Whose each identity is.
     #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "Rates::is_unset")]
+    pub rate: Rates,
 }
 
 /// Why a set of policies is refused.
@@ -111,6 +114,7 @@ impl PolicySource {
             labels: labels
                 .map(|(id, label)| (canonical_identity(id), label.trim().into()))
                 .collect(),
+            rate: self.rate,
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::pattern::Globs;
 use crate::policy::{
     MAX_IDENTITIES, MAX_POLICIES, MAX_RULES, Policy, PolicyError, PolicyFault, PolicySource,
 };
+use crate::rate::Rates;
 
 /// An immutable snapshot of everything that decides a request. Cloning is cheap.
 #[derive(Clone)]
@@ -20,7 +21,6 @@ pub struct Rules {
     policies: Arc<Policies>,
     blocked: Arc<HashSet<Identity>>,
     origin: Origin,
-    is_confirmed: bool,
 }
 
 #[derive(Default)]
@@ -43,6 +43,7 @@ pub struct Permit<'a> {
     identity: Identity,
     request: Request<'a>,
     rule: &'a str,
+    rates: Rates,
 }
 
 /// Why a request was refused.
@@ -58,7 +59,7 @@ impl Rules {
     pub const BLOCKED: &'static str = "blocked";
     /// The deciding rule on a node that has no valid bundle.
     pub const NO_VALID_BUNDLE: &'static str = "no valid bundle";
-    /// The deciding rule on a node that cannot tell yet whether its rules are the latest.
+    /// The deciding rule on a node that is past its lease, or has not had one yet.
     pub const UNCONFIRMED: &'static str = "rules not confirmed by the key store";
 
     /// Checks and compiles policies. Without `root`, nobody is root.
@@ -82,13 +83,7 @@ impl Rules {
     /// The rules of a node that has no valid bundle.
     pub fn refuse_all() -> Self {
         let (policies, blocked) = Default::default();
-        Self { root: None, policies, blocked, origin: Origin::NoValidBundle, is_confirmed: true }
-    }
-
-    /// The same rules while they may be out of date: they grant only what tells an operator how
-    /// the node is doing.
-    pub fn unconfirmed(&self) -> Self {
-        Self { is_confirmed: false, ..self.clone() }
+        Self { root: None, policies, blocked, origin: Origin::NoValidBundle }
     }
 
     /// The same rules, with exactly these identities cut off.
@@ -103,7 +98,7 @@ impl Rules {
         request: &Request<'a>,
     ) -> Result<Permit<'a>, Refusal<'a>> {
         match self.decide(identity, request) {
-            Ok(rule) => Ok(Permit { identity: *identity, request: *request, rule }),
+            Ok((rule, rates)) => Ok(Permit { identity: *identity, request: *request, rule, rates }),
             Err(rule) => Err(Refusal { rule }),
         }
     }
@@ -112,6 +107,16 @@ impl Rules {
     pub fn knows(&self, identity: &Identity) -> bool {
         (self.root.as_ref() == Some(identity) || self.policies.by_identity.contains_key(identity))
             && !self.blocked.contains(identity)
+    }
+
+    pub fn blocks(&self, identity: &Identity) -> bool {
+        self.blocked.contains(identity)
+    }
+
+    /// False for [`refuse_all`](Self::refuse_all), whose refusals are the node's fault and not the
+    /// caller's, so that another node may answer.
+    pub fn are_valid(&self) -> bool {
+        !matches!(self.origin, Origin::NoValidBundle)
     }
 
     pub fn root(&self) -> Option<&Identity> {
@@ -180,20 +185,18 @@ impl Rules {
         }
     }
 
-    fn decide(&self, identity: &Identity, request: &Request) -> Result<&str, &str> {
-        if matches!(self.origin, Origin::NoValidBundle) {
+    fn decide(&self, identity: &Identity, request: &Request) -> Result<(&str, Rates), &str> {
+        if !self.are_valid() {
             Err(Self::NO_VALID_BUNDLE)
         } else if self.blocked.contains(identity) {
             Err(Self::BLOCKED)
-        } else if !self.is_confirmed && !request.operation().reports_health() {
-            Err(Self::UNCONFIRMED)
         } else if self.root.as_ref() == Some(identity) {
-            Ok("root")
+            Ok(("root", Rates::default()))
         } else if matches!(request.operation().grant(), Grant::Open) {
-            Ok(Self::OPEN_ROUTE)
+            Ok((Self::OPEN_ROUTE, Rates::default()))
         } else {
             let policy = self.policy_of(identity).ok_or("no policy")?;
-            policy.decide(request.operation(), request.argument())
+            Ok((policy.decide(request.operation(), request.argument())?, policy.source().rate))
         }
     }
 }
@@ -236,10 +239,9 @@ impl<'a> Permit<'a> {
         self.request.argument()
     }
 
-    /// The argument as an identity. Only lower case counts: rules compare text, so another
-    /// spelling of the same identity would slip past a deny rule.
-    pub fn argument_as_identity(&self) -> Option<Identity> {
-        self.argument().parse().ok().filter(|id: &Identity| id.to_string() == self.argument())
+    /// The limits that the caller's policy sets.
+    pub fn rates(&self) -> Rates {
+        self.rates
     }
 
     /// The deciding rule, for logs: `root`, `open route` or `POLICY: allow RULE`.
@@ -249,11 +251,6 @@ impl<'a> Permit<'a> {
 }
 
 impl<'a> Refusal<'a> {
-    /// Whether the fault is the node's and not the caller's, so that another node may answer.
-    pub fn is_for_want_of_rules(&self) -> bool {
-        matches!(self.rule, Rules::NO_VALID_BUNDLE | Rules::UNCONFIRMED)
-    }
-
     /// The deciding rule, for logs: `POLICY: deny RULE`, `POLICY: no rule allows it`, `no policy`,
     /// or one of the constants of [`Rules`].
     pub fn rule(&self) -> &'a str {

@@ -75,7 +75,7 @@ fn require_secure_boot() -> Result<()> {
 fn partition() -> Result<()> {
     let seed = TempDir::new_in(RUNTIME)?;
     let key = seed.path().join(INNER_KEY);
-    let text = Zeroizing::new(hex::encode(rand::random::<[u8; 32]>()));
+    let text = Zeroizing::new(hex::encode(kesbox_keystore::crypto::random::<32>()));
     files::write(&key, text.as_bytes(), Access::Owner)?;
     run(Command::new("systemd-repart")
         .args(["--dry-run=no", "--offline=no", "--definitions=/usr/lib/kesbox/repart.d"])

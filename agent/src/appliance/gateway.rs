@@ -13,8 +13,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
 
 use super::{CONTROL_SOCKET, GATEWAY_PORT};
-use crate::server::Lobby;
 use crate::tls::{Acceptor, TlsSettings};
+use kesbox_doors::FairLimit;
 
 const HANDSHAKES: usize = 256;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ pub fn run(pem: &Path) -> Result<()> {
 async fn listen(acceptor: Arc<Acceptor>) -> Result<()> {
     let listener =
         TcpListener::bind(SocketAddr::from((Ipv6Addr::UNSPECIFIED, GATEWAY_PORT))).await?;
-    let lobby = Lobby::new(HANDSHAKES);
+    let lobby = FairLimit::new(HANDSHAKES);
     sd_notify::notify(&[NotifyState::Ready])?;
     loop {
         let Ok((tcp, peer)) = listener.accept().await else {

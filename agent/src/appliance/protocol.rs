@@ -132,7 +132,7 @@ impl Fingerprint {
 
 impl Code {
     pub fn generate() -> Self {
-        Self(rand::random())
+        Self(kesbox_keystore::crypto::random())
     }
 
     /// Comparing digests tells an observer of the timing nothing about the code.

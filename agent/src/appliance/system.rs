@@ -67,7 +67,7 @@ pub fn as_agent_with(
     command
         .args(["--quiet", "--pipe", "--wait", "--collect", "--expand-environment=no"])
         // The image gives the agent's sandbox to every unit with this prefix.
-        .arg(format!("--unit=kesbox-task-{:016x}", rand::random::<u64>()))
+        .arg(format!("--unit=kesbox-task-{}", hex::encode(kesbox_keystore::crypto::random::<8>())))
         .args(["--uid=kesbox", "--property=StateDirectory=kesbox/agent"])
         .args(["--property=StateDirectoryMode=0700"])
         .arg(format!("--property=EnvironmentFile=-{}/secrets/environment", settings.display()))
@@ -91,15 +91,15 @@ pub fn agent() -> Result<Agent> {
 
 /// The health that a change must keep. An agent that has just been started gets time to reach it,
 /// or a change made at that moment would be held to too low a mark.
-pub fn settled_health() -> Result<Health> {
-    const SETTLES: Duration = Duration::from_secs(15);
+pub fn wait_for_health() -> Result<Health> {
+    const LONGEST_START: Duration = Duration::from_secs(15);
     let mut started = Instant::now();
     loop {
         let agent = agent()?;
         // systemd ends a start that takes too long, and that counts as a crash.
         if agent.is_starting && !agent.has_crashed {
             started = Instant::now();
-        } else if agent.health == Health::Ready || started.elapsed() > SETTLES {
+        } else if agent.health == Health::Ready || started.elapsed() > LONGEST_START {
             return Ok(agent.health);
         }
         std::thread::sleep(Duration::from_millis(500));

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use kesbox_keystore::hsm::Worker;
+use kesbox_node::disks::Disks;
+use kesbox_node::status::Fault;
 use kesbox_policy::Expected;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
@@ -16,7 +18,7 @@ use crate::bundles::read_trust;
 use crate::config::{BundleSettings, Config, Overrides};
 use crate::files::MIB;
 use crate::session::Session;
-use crate::signing::Shelf;
+use crate::signing::BlockingArtifacts;
 use crate::tls::{Acceptor, EXPIRY_WARNING};
 
 #[derive(clap::Args)]
@@ -132,7 +134,12 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
     access(&config.state, AccessFlags::W_OK).with_context(|| {
         format!("cannot write to {}; give it to the server's user", config.state.display())
     })?;
+    session.block_on(session.keystore.check_writes());
     let status = session.keystore.status();
+    let faults = Fault::of_storage(&status, &Disks::of(config).measure());
+    let faults =
+        Vec::from_iter(faults.iter().map(|(fault, why)| format!("{}: {why}", fault.name())));
+    ensure!(faults.is_empty(), faults.join("; "));
     let mut findings = vec![
         Good(format!("the HSM holds this store's wrapping key, {}", config.hsms[0].key)),
         Good(format!("the store answers in {latency:.1?}")),
@@ -174,7 +181,7 @@ fn published_bundle(settings: &BundleSettings) -> Result<Finding> {
         return Ok(Good("the trust file is valid; bundles come by `kesbox bundle push`".into()));
     };
     let remedy = format!("nothing is published for fleet {fleet}; run `kesbox bundle publish`");
-    let bundle = Shelf::open(store)?.published(fleet)?.context(remedy)?;
+    let bundle = BlockingArtifacts::open(store)?.published(fleet)?.context(remedy)?;
     let bundle = trust.verify(&bundle, Expected::policy(Some(fleet))).context(
         "the published bundle does not verify; mend the trust file or publish another bundle",
     )?;

@@ -139,7 +139,7 @@ fn mend(config: &Path, file: Option<&Path>) -> Result<()> {
 
     let session = Session::with(config, hsms, runtime)?;
     // The node keeps its last bundle and blocks there, which may be newer than any backup.
-    let own_files = fs::read_dir(session.config.state.join("bundles")).into_iter().flatten();
+    let own_files = fs::read_dir(session.config.bundles_folder()).into_iter().flatten();
     let read = |entry: DirEntry| files::read(&entry.path(), LARGEST_DOCUMENT as u64).ok();
     let copies: Vec<_> = own_files.flatten().filter_map(read).collect();
 

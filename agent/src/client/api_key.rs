@@ -33,7 +33,7 @@ pub struct CertificateSpec {
 
 impl ApiKey {
     pub fn generate() -> Self {
-        Self(SigningKey::from_bytes(&Zeroizing::new(rand::random())))
+        Self(SigningKey::from_bytes(&Zeroizing::new(kesbox_keystore::crypto::random())))
     }
 
     pub fn from_private_key(key: &PrivateKeyDer) -> Result<Self> {
@@ -67,7 +67,7 @@ impl ApiKey {
         params.subject_alt_names.extend(spec.addresses.into_iter().map(SanType::IpAddress));
         let common_name = spec.common_name.unwrap_or_else(|| self.identity().to_string());
         params.distinguished_name.push(DnType::CommonName, common_name);
-        params.serial_number = Some(rand::random::<[u8; 16]>().to_vec().into());
+        params.serial_number = Some(kesbox_keystore::crypto::random::<16>().to_vec().into());
         let now = SystemTime::now();
         params.not_before = (now - CLOCK_SKEW).into();
         params.not_after = (now + spec.lifetime).into();

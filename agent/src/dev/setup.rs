@@ -61,7 +61,8 @@ impl Setup<'_> {
         files::create_private_folder(&tokens)?;
         self.write(SOFTHSM_CONFIG, &format!("directories.tokendir = {}\n", tokens.display()))?;
         for label in ["kesbox", ROLES[0], ROLES[1]] {
-            let [pin, officer] = rand::random::<[[u8; 12]; 2]>().map(hex::encode);
+            let [pin, officer] =
+                [(); 2].map(|()| hex::encode(kesbox_keystore::crypto::random::<12>()));
             self.write(&format!("{label}.pin"), &pin)?;
             let init =
                 format!("--init-token --free --label {label} --pin {pin} --so-pin {officer}");

@@ -2,11 +2,11 @@
 //!
 //! Everything here blocks, and must not be called from an async task.
 
+mod blocking_artifacts;
 mod keys;
 mod publish;
 mod resign;
 mod rotation;
-mod shelf;
 mod show;
 mod sign;
 mod signer_file;
@@ -15,11 +15,11 @@ mod transit;
 mod trust;
 mod vault_policy;
 
+pub use blocking_artifacts::BlockingArtifacts;
 pub use keys::{KeyHome, Keys};
 pub use publish::{Publication, publish};
 pub use resign::{Resigner, Step};
 pub use rotation::{Retirement, Scope, rotate};
-pub use shelf::Shelf;
 pub use show::show_content;
 pub use sign::SigningRequest;
 pub use signer_file::SignerFile;

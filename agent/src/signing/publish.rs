@@ -3,7 +3,7 @@
 use anyhow::Result;
 use kesbox_policy::{Digest, Expected, Trust, UnverifiedBundle};
 
-use super::Shelf;
+use super::BlockingArtifacts;
 
 pub enum Publication {
     /// The fleet's first bundle, a newer one, or the same again.
@@ -13,15 +13,19 @@ pub enum Publication {
 }
 
 /// Verifies a bundle, stores it by digest and then points its fleet at it.
-pub fn publish(bundle: &UnverifiedBundle, trust: &Trust, shelf: &Shelf) -> Result<Publication> {
+pub fn publish(
+    bundle: &UnverifiedBundle,
+    trust: &Trust,
+    artifacts: &BlockingArtifacts,
+) -> Result<Publication> {
     let verified = trust.verify(bundle, Expected::policy(None))?;
     let fleet = &verified.manifest().fleet;
-    let pointer = shelf.pointer(fleet)?;
+    let pointer = artifacts.pointer(fleet)?;
     let publication = match pointer {
         None => Publication::InOrder,
         Some(digest) => {
             let expected = Expected::policy(Some(fleet));
-            match shelf.fetch(&digest)?.and_then(|last| Ok(trust.verify(&last, expected)?)) {
+            match artifacts.fetch(&digest)?.and_then(|last| Ok(trust.verify(&last, expected)?)) {
                 // Nodes would refuse an older bundle too, but only after the pointer had moved.
                 Ok(last) => {
                     bundle.candidate().succeeds(last.bundle().candidate())?;
@@ -32,7 +36,7 @@ pub fn publish(bundle: &UnverifiedBundle, trust: &Trust, shelf: &Shelf) -> Resul
             }
         }
     };
-    shelf.put(&verified)?;
-    shelf.move_pointer(pointer, &verified)?;
+    artifacts.put(&verified)?;
+    artifacts.move_pointer(pointer, &verified)?;
     Ok(publication)
 }

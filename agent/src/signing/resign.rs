@@ -8,7 +8,7 @@ use kesbox_policy::{
 };
 
 use super::sign::TrustedKey;
-use super::{Keys, Shelf, SignerFile};
+use super::{BlockingArtifacts, Keys, SignerFile};
 
 /// Replaces one role's signature on bundles that two people have already signed.
 pub struct Resigner<'a> {
@@ -16,7 +16,7 @@ pub struct Resigner<'a> {
     /// The signer whose signatures are replaced.
     replaced: &'a str,
     trust: &'a Trust,
-    shelf: &'a Shelf,
+    artifacts: &'a BlockingArtifacts,
 }
 
 /// What a stored bundle needs.
@@ -38,7 +38,7 @@ impl<'a> Resigner<'a> {
         signer: &'a SignerFile,
         replaced: Option<&'a str>,
         trust: &'a Trust,
-        shelf: &'a Shelf,
+        artifacts: &'a BlockingArtifacts,
     ) -> Result<Self> {
         let key = TrustedKey::of(signer, trust)?;
         let (replaced, role) = (replaced.unwrap_or(signer.name()), signer.role());
@@ -48,7 +48,7 @@ impl<'a> Resigner<'a> {
             Quoted(replaced),
             signer.name()
         );
-        Ok(Self { key, replaced, trust, shelf })
+        Ok(Self { key, replaced, trust, artifacts })
     }
 
     pub fn key_version(&self) -> KeyVersion {
@@ -57,7 +57,7 @@ impl<'a> Resigner<'a> {
 
     /// Reads and verifies one stored bundle. An error is the store's, not the bundle's.
     pub fn examine(&self, digest: &Digest) -> Result<Step> {
-        let verified = match self.shelf.fetch(digest)?.and_then(|bundle| self.verify(&bundle)) {
+        let verified = match self.artifacts.fetch(digest)?.and_then(|bundle| self.verify(&bundle)) {
             Ok(verified) => verified,
             Err(reason) => return Ok(Step::Refuse(reason)),
         };
@@ -71,7 +71,7 @@ impl<'a> Resigner<'a> {
 
     /// Signs, verifies the result and writes it over the stored bundle.
     pub fn resign(&self, due: &Due, keys: &dyn Keys) -> Result<()> {
-        self.shelf.put(&self.verify(&self.key.sign(due.0.bundle(), keys)?)?)
+        self.artifacts.put(&self.verify(&self.key.sign(due.0.bundle(), keys)?)?)
     }
 
     /// One trust file serves every fleet and kind in a store.

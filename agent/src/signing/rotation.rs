@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use kesbox_keystore::hsm::Pin;
 use kesbox_policy::{KeyVersion, PublicKey, Role, Signature, Trust};
 
-use super::trust::{remove_versions_below, require_other_role_settled};
-use super::{Keys, Shelf, SignerFile, add_signer, current_key, remove_signer};
+use super::trust::{remove_versions_below, require_other_role_at_rest};
+use super::{BlockingArtifacts, Keys, SignerFile, add_signer, current_key, remove_signer};
 
 /// Makes the signer's next key version, and returns a trust that accepts old and new.
 /// After an interruption, a second call finds the same new key.
@@ -16,7 +16,7 @@ pub fn rotate(
     trust: &Trust,
     pin: impl FnOnce() -> Result<Pin>,
 ) -> Result<Trust> {
-    require_other_role_settled(trust, signer.name())?;
+    require_other_role_at_rest(trust, signer.name())?;
     let (current, trusted) = current_key(trust, signer.name())?;
     let keys = signer.open(pin)?;
     require_key(&*keys, signer.name(), current, trusted)?;
@@ -72,10 +72,10 @@ impl Retirement {
     }
 
     /// Refuses while a stored bundle carries a signature by one of the versions, or might.
-    pub fn require_unneeded(&self, shelf: &Shelf) -> Result<()> {
+    pub fn require_unneeded(&self, artifacts: &BlockingArtifacts) -> Result<()> {
         let mut needing = Vec::new();
-        for digest in shelf.digests()? {
-            let bundle = shelf.fetch(&digest)?.with_context(|| {
+        for digest in artifacts.digests()? {
+            let bundle = artifacts.fetch(&digest)?.with_context(|| {
                 format!("cannot tell who signed the stored bundle {digest}; restore or remove it")
             })?;
             let mut signatures = Role::BOTH.into_iter().filter_map(|role| bundle.signature(role));

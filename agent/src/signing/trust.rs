@@ -31,7 +31,7 @@ pub fn add_signer(trust: &Trust, half: &Signer) -> Result<Trust> {
         );
     }
     if entry.key_versions.len() > 1 && trust.signer(name) != Some(&entry) {
-        require_other_role_settled(trust, name)?;
+        require_other_role_at_rest(trust, name)?;
     }
     with_entry(trust, entry)
 }
@@ -65,7 +65,7 @@ pub(super) fn remove_versions_below(trust: &Trust, name: &str, kept: KeyVersion)
 }
 
 /// If both roles were re-signed at once, nothing that two people once signed would be left.
-pub(super) fn require_other_role_settled(trust: &Trust, name: &str) -> Result<()> {
+pub(super) fn require_other_role_at_rest(trust: &Trust, name: &str) -> Result<()> {
     let is_rotating = |other: &&Signer| {
         Role::of_signer(&other.name) != Role::of_signer(name)
             && other.key_versions.range(trust.min_key_version(&other.name)..).count() > 1

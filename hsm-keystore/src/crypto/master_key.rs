@@ -4,7 +4,7 @@ use zeroize::Zeroizing;
 
 use super::ciphertext::{Iv, Nonce};
 use super::message_key::MessageKey;
-use super::{Cipher, Ciphertext, HmacKey, NotAuthentic, OVERHEAD, random};
+use super::{Cipher, Ciphertext, HmacKey, NotAuthentic, OVERHEAD, fill_random, random};
 
 /// One version of a named key.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,6 +13,11 @@ pub struct MasterKey {
     cipher: Cipher,
     hint: [u8; 2],
 }
+
+/// The length of a data key.
+pub const DATA_KEY: usize = 32;
+/// The random bytes of one ciphertext.
+const FRESH: usize = size_of::<Iv>() + size_of::<Nonce>();
 
 /// Not 16 bytes long, so that its HMAC is never the key of a message.
 const HINT_LABEL: &[u8] = b"kesbox key version hint v1";
@@ -38,7 +43,31 @@ impl MasterKey {
 
     /// Appends the ciphertext to `out`, in KES's current form.
     pub fn seal(&self, plaintext: &[u8], context: &[u8], out: &mut Vec<u8>) {
-        let (mut iv, nonce): (Iv, Nonce) = (random(), random());
+        self.seal_with(&random(), plaintext, context, out);
+    }
+
+    /// Makes a data key for each context, and hands it to `take` with its ciphertext. One call to
+    /// the kernel serves them all, and nothing that it gave outlasts this call.
+    pub fn generate_each<'a>(
+        &self,
+        contexts: impl ExactSizeIterator<Item = &'a [u8]>,
+        mut take: impl FnMut(&[u8; DATA_KEY], &[u8]),
+    ) {
+        let mut drawn = vec![[0; DATA_KEY + FRESH]; contexts.len()];
+        fill_random(drawn.as_flattened_mut());
+        let mut ciphertext = Vec::new();
+        for (drawn, context) in drawn.iter().zip(contexts) {
+            let key = drawn.first_chunk().expect("it has a data key's length and more");
+            let fresh = drawn.last_chunk().expect("as above");
+            ciphertext.clear();
+            self.seal_with(fresh, key, context, &mut ciphertext);
+            take(key, &ciphertext);
+        }
+    }
+
+    fn seal_with(&self, fresh: &[u8; FRESH], plaintext: &[u8], context: &[u8], out: &mut Vec<u8>) {
+        let mut iv: Iv = *fresh.first_chunk().expect("it has an iv's length and more");
+        let nonce: Nonce = *fresh.last_chunk().expect("as above");
         iv[..2].copy_from_slice(&self.hint_for(&nonce));
 
         out.reserve(plaintext.len() + OVERHEAD);

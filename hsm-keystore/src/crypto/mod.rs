@@ -5,11 +5,13 @@ mod hmac_key;
 mod master_key;
 mod message_key;
 
+use getrandom::SysRng;
+use getrandom::rand_core::UnwrapErr;
 use serde::{Deserialize, Serialize};
 
 pub use ciphertext::{Ciphertext, OVERHEAD};
 pub use hmac_key::HmacKey;
-pub use master_key::MasterKey;
+pub use master_key::{DATA_KEY, MasterKey};
 
 /// The cipher of a master key. Stored records depend on the names and the order of the variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,9 +48,20 @@ impl Cipher {
     }
 }
 
-/// Bytes from this thread's cryptographic generator, which the system reseeds every 64 KiB.
+/// Bytes straight from the kernel, which reseeds when a virtual machine is restored or cloned. A
+/// generator in the process would be part of the snapshot, and would repeat its keys and nonces.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    rand::fill(&mut bytes);
+    fill_random(&mut bytes);
     bytes
+}
+
+/// [`random`] for a length that is not known in advance.
+fn fill_random(bytes: &mut [u8]) {
+    getrandom::fill(bytes).expect("Linux gives random bytes once it has booted");
+}
+
+/// [`random`] for libraries that take a generator.
+pub(crate) fn kernel() -> UnwrapErr<SysRng> {
+    UnwrapErr(SysRng)
 }

@@ -16,7 +16,7 @@ use super::operations::{self, Operation, Operations};
 use super::protocol::{Bytes, Request};
 use super::record::{Binding, MAX_RECORD_LEN};
 use super::supervisor::Supervisor;
-use super::{Canary, HsmError, HsmSettings, MAX_SECRET_LEN, Survey, Wrapped};
+use super::{Canary, Capabilities, HsmError, HsmSettings, MAX_SECRET_LEN, Wrapped};
 
 /// One wrapping key in one token. Its futures run on any runtime and may be dropped midway.
 /// The worker ends when the last clone is dropped.
@@ -87,7 +87,7 @@ impl Hsm {
 
     /// For a server, which has more to do than wait: if the first login takes longer than an
     /// operation may, the HSM counts as down until it has answered.
-    pub fn impatient(self) -> Self {
+    pub fn with_start_deadline(self) -> Self {
         self.0.runtime.spawn(Arc::clone(&self.0.supervisor).limit_first_wait());
         self
     }
@@ -158,8 +158,9 @@ impl Hsm {
     }
 
     /// Tries every mechanism on scratch keys, which are destroyed afterwards.
-    pub async fn survey(&self) -> Result<Survey, HsmError> {
-        postcard::from_bytes(&self.request(Request::Survey).await?).map_err(|_| malformed_reply())
+    pub async fn capabilities(&self) -> Result<Capabilities, HsmError> {
+        postcard::from_bytes(&self.request(Request::Capabilities).await?)
+            .map_err(|_| malformed_reply())
     }
 
     /// What is known from the latest operation; it does not ask the token.

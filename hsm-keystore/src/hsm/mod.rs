@@ -3,6 +3,7 @@
 //! PKCS#11 calls cannot be cancelled and vendors' libraries crash, so the library runs in a
 //! [`worker`] process. An [`Hsm`] sends it requests, holds them to a deadline and replaces it.
 
+mod capabilities;
 mod device;
 mod error;
 #[doc(hidden)]
@@ -17,14 +18,13 @@ mod record;
 mod settings;
 pub mod signing_token;
 mod supervisor;
-mod survey;
 mod uri;
 pub mod worker;
 
+pub use capabilities::{Capabilities, Outcome};
 pub use error::HsmError;
 pub use handle::{Counters, Hsm};
 pub use pin::Pin;
 pub use record::{Canary, MAX_SECRET_LEN, Wrapped};
 pub use settings::{HsmSettings, IvSource, Mechanism, OaepHash, Worker};
-pub use survey::{Outcome, Survey};
 pub use uri::{KeyUri, TokenUri, UriError};

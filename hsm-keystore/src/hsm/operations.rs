@@ -28,7 +28,7 @@ pub enum Operation {
 impl Operation {
     /// Key generation that seemed to fail may have worked, and would leave two keys of one name.
     pub fn may_be_repeated(&self) -> bool {
-        !matches!(self, Self::Request(Request::CreateKeys | Request::Survey))
+        !matches!(self, Self::Request(Request::CreateKeys | Request::Capabilities))
     }
 }
 

@@ -51,8 +51,8 @@ pub enum Request {
         digest: [u8; 32],
     },
     CheckpointPublicKey,
-    /// Replies with a `Survey` in postcard.
-    Survey,
+    /// Replies with a `Capabilities` in postcard.
+    Capabilities,
 }
 
 pub fn frame(id: u64, message: &impl Serialize) -> Bytes {

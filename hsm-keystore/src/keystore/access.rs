@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
@@ -10,6 +10,8 @@ use super::Inner;
 use super::error::{KeyError, Result};
 use super::follow::View;
 use super::format::{Authenticator, Change, Edit, Header, Id, Record, Subject, path};
+use crate::Moment;
+use crate::crypto::random;
 use crate::store::{MOST_WRITES, Transaction};
 
 /// Records in one read or write: each has two shelves, and the header and journal need room.
@@ -40,7 +42,7 @@ pub struct Write {
 }
 
 /// Bounds a loop that starts again whenever someone else got there first.
-pub struct Attempts(Instant);
+pub struct Attempts(Moment);
 
 impl Found {
     pub fn size(&self) -> usize {
@@ -74,7 +76,7 @@ impl Write {
 
 impl Attempts {
     pub fn new() -> Self {
-        Self(Instant::now())
+        Self(Moment::now())
     }
 
     pub fn again(&self) -> Result<()> {
@@ -105,13 +107,14 @@ impl Inner {
     pub(super) async fn find_all(&self, names: &[String]) -> Result<(Arc<View>, Vec<Found>)> {
         let mut is_informed = Ok(());
         if !self.has_remembered.load(Ordering::Acquire) {
-            // During an outage this fails for all callers at once; to remember, they would queue.
+            // Remembering takes a lock, so in an outage each caller would wait out its own timeout
+            // in turn. This read takes none, and fails for all of them together.
             self.read(&[]).await?;
             is_informed = self.remember_edits().await.map(drop);
         }
         let subjects: Vec<_> = names.iter().cloned().map(Subject::Key).collect();
-        // The memory first: it follows the store, so in this order it is never ahead by accident.
-        let seen = self.memory.edits(&subjects).await?;
+        // The seen log first: it follows the store, so in this order it is never ahead by accident.
+        let seen = self.seen.edits(&subjects).await?;
         let paths: Vec<_> = names.iter().flat_map(|name| path::shelves(name)).collect();
         let (view, values) = self.read(&paths).await?;
 
@@ -146,7 +149,12 @@ impl Inner {
     /// Taking the journal's next place is the condition that makes all writes serial.
     pub(super) async fn commit(&self, view: &View, write: &Write) -> Result<bool> {
         let attempts = Attempts::new();
-        let turn = timeout(CONTENTION, self.writer.lock()).await.map_err(|_| KeyError::Conflict)?;
+        let queueing = async {
+            let _place =
+                if write.header.is_none() { Some(self.key_writers.lock().await) } else { None };
+            self.writer.lock().await
+        };
+        let turn = timeout(CONTENTION, queueing).await.map_err(|_| KeyError::Conflict)?;
         let (paths, expected): (Vec<_>, Vec<_>) = write.unchanged.iter().cloned().unzip();
         let new_header = write.header.as_ref().map(|new| view.auth.encode(path::HEADER, new));
         let header = new_header.as_ref().unwrap_or(&view.stored_header);
@@ -176,7 +184,8 @@ impl Inner {
             }
             attempts.again()?;
             // Out of step with the winner, or this node could lose to it every time.
-            sleep(Duration::from_millis(rand::random_range(0..JITTER_MILLISECONDS))).await;
+            let [jitter] = random();
+            sleep(Duration::from_millis(u64::from(jitter) % JITTER_MILLISECONDS)).await;
             let (latest, values) =
                 tokio::try_join!(self.sync(), async { Ok(self.store.read(paths.clone()).await?) })?;
             if values != expected {
@@ -185,7 +194,7 @@ impl Inner {
             now = latest;
         }
 
-        // The write stands whatever fails from here on, and the upkeep task repeats these steps.
+        // The write stands whatever fails from here on, and the health task repeats these steps.
         // Catching up within the turn also leaves other nodes a gap in which to write.
         self.cache.apply(&write.changes);
         if self.sync().await.is_ok() {

@@ -1,13 +1,13 @@
 //! Unwrapped keys, the loads in flight, and the lease on all of them.
 //!
-//! A hit takes no lock, reads no clock and writes nothing that another core reads. The price is
-//! that time passes here only when the upkeep task says so.
+//! A hit takes no lock, reads no clock and writes nothing that another core reads. So a server
+//! must itself refuse hits when its latest [`Confirmation`](super::Confirmation) is past the lease.
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use foldhash::fast::RandomState;
@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use super::error::{KeyError, Result};
 use super::format::{Action, Change, Id, Subject};
 use super::key::Key;
+use crate::Moment;
 use crate::store::StoreError;
 
 /// A change copies one shard. That stays cheap at 100,000 hot keys, and unlike deferred
@@ -50,11 +51,11 @@ pub type Flight = Shared<BoxFuture<'static, Result<Arc<Key>>>>;
 struct Slot {
     key: Arc<Key>,
     /// When the store and the HSM both last vouched for this key in particular.
-    loaded: Instant,
+    loaded: Moment,
     /// Its record has changed. It serves no request, but spares the next load its unwraps.
     is_outdated: AtomicBool,
     is_used: AtomicBool,
-    idle_since: Mutex<Instant>,
+    idle_since: Mutex<Moment>,
 }
 
 impl Default for CacheSettings {
@@ -117,7 +118,7 @@ impl Cache {
         self.loads.fetch_add(1, Ordering::Relaxed);
         let cached = self.shard(name).load().get(name).cloned();
         // Versions that are carried over have not been to the HSM again.
-        let loaded = cached.as_ref().map_or_else(Instant::now, |slot| slot.loaded);
+        let loaded = cached.as_ref().map_or_else(Moment::now, |slot| slot.loaded);
         let loading = load(cached.map(|slot| slot.key.clone()));
 
         let (id, cache, own_name) = (Id::random(), self.clone(), name.to_owned());
@@ -185,19 +186,19 @@ impl Cache {
 
     /// For when the common lease has ended. A key loaded since then has a lease of its own.
     pub fn evict_older_than(&self, lease: Duration) -> u64 {
-        let now = Instant::now();
-        self.evict(|slot| now.saturating_duration_since(slot.loaded) >= lease)
+        let now = Moment::now();
+        self.evict(|slot| now.since(slot.loaded) >= lease)
     }
 
     pub fn evict_idle(&self, unused: Duration) {
-        let now = Instant::now();
+        let now = Moment::now();
         self.evict(|slot| {
             let mut idle_since = slot.idle_since.lock();
             let was_used = slot.is_used.swap(false, Ordering::Relaxed);
             if was_used {
                 *idle_since = now;
             }
-            !was_used && now.saturating_duration_since(*idle_since) >= unused
+            !was_used && now.since(*idle_since) >= unused
         });
     }
 
@@ -210,7 +211,7 @@ impl Cache {
         (self.loads.load(Ordering::Relaxed), self.evictions.load(Ordering::Relaxed))
     }
 
-    fn land(&self, name: &str, id: Id, result: &Result<Arc<Key>>, loaded: Instant) {
+    fn land(&self, name: &str, id: Id, result: &Result<Arc<Key>>, loaded: Moment) {
         let mut flights = self.flights.lock();
         if flights.get(name).is_none_or(|(registered, _)| *registered != id) {
             // A change overtook this load, so what it read may be out of date.

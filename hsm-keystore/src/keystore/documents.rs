@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use super::Keystore;
 use super::access::{Attempts, Write};
 use super::error::{KeyError, Result};
-use super::follow::View;
+use super::follow::{Confirmation, View};
 use super::format::{Action, Change, Digest, Edit, StoredDocument, Subject};
 use crate::store::{MOST_BYTES, Transaction};
 
@@ -42,7 +42,7 @@ impl Keystore {
 
     /// The names that begin with `prefix`.
     pub async fn document_names(&self, prefix: &str) -> Result<Vec<String>> {
-        let seen = self.inner.memory.documents().await?;
+        let seen = self.inner.seen.documents().await?;
         let (view, _) = self.inner.read(&[]).await?;
         // What a store that went back has lost still counts as having been there.
         let mut names: Vec<_> = view.header.documents.keys().cloned().chain(seen).collect();
@@ -87,9 +87,10 @@ impl Keystore {
         }
     }
 
-    /// Signals whenever a document may have changed, on this node or another.
-    pub fn document_changes(&self) -> watch::Receiver<()> {
-        self.inner.header_changes.subscribe()
+    /// Signals after each catch-up with the store. The generation rises whenever a document may
+    /// have changed, on this node or another.
+    pub fn document_changes(&self) -> watch::Receiver<Confirmation> {
+        self.inner.confirmations.subscribe()
     }
 
     /// One at a time, as etcd takes no more.
@@ -103,7 +104,7 @@ impl Keystore {
 
     pub(super) async fn listed(&self, name: &str) -> Result<(Arc<View>, Option<StoredDocument>)> {
         let subject = [Subject::Document(name.into())];
-        let seen = self.inner.memory.edits(&subject).await?.pop().flatten();
+        let seen = self.inner.seen.edits(&subject).await?.pop().flatten();
         let (view, _) = self.inner.read(&[]).await?;
         let listed = view.header.documents.get(name).cloned();
         view.check_edit(&subject[0], seen.as_ref(), listed.as_ref().map(|listed| &listed.edit))?;

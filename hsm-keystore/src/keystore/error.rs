@@ -24,6 +24,9 @@ pub enum KeyError {
     /// Nothing was written.
     #[error("someone else changed it at the same time; try again")]
     Conflict,
+    /// Nothing was written. The [`Approver`](super::Approver) knows why.
+    #[error("it was refused before it was committed")]
+    NotApproved,
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]
@@ -45,7 +48,7 @@ impl KeyError {
     pub(super) fn is_outage(&self) -> bool {
         matches!(
             self,
-            Self::Store(StoreError::Unreachable(_))
+            Self::Store(StoreError::Unreachable(_) | StoreError::Hung(_))
                 | Self::Hsm(HsmError::Unavailable(_) | HsmError::PinRejected(_))
         )
     }

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::error::{KeyError, Result};
 use super::format::{Authenticator, BackupNote, Digest, Header, Id, Position, Tip, path, peek};
-use super::memory::Mark;
+use super::seen::Mark;
 use super::{Inner, lost_header};
+use crate::Moment;
 use crate::store::StoreError;
 
 /// How far past its position a node looks at first, and when it turns out to be far behind.
@@ -24,15 +25,26 @@ pub struct View {
     /// The last journal entry, or why the store counts as having gone back.
     pub tip: std::result::Result<Tip, String>,
     pub backup: Option<BackupNote>,
+    /// Rises whenever this process sees that the documents may have changed.
+    pub generation: u64,
+}
+
+/// What the latest catch-up with the store has shown.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Confirmation {
+    /// The cache reflects every change committed before this. `None` if the store has gone back.
+    pub as_of: Option<Moment>,
+    /// That of the documents at the time.
+    pub generation: u64,
 }
 
 pub struct Follower {
     store: Id,
     position: Position,
     acceptance: Id,
-    had_no_gap: Option<Instant>,
+    had_no_gap: Option<Moment>,
     /// When the latest catch-up began and how it ended, for those who were queueing for it.
-    latest: Option<(Instant, Result<Arc<View>>)>,
+    latest: Option<(Moment, Result<Arc<View>>)>,
 }
 
 impl View {
@@ -50,22 +62,22 @@ impl Follower {
 }
 
 impl Inner {
-    /// The latest view. Until the upkeep has got one, callers are refused at once with its reason.
+    /// The latest view. Until the health task has got one, callers are refused at once with its reason.
     pub(super) fn view(&self) -> Result<Arc<View>> {
         self.view.load_full().ok_or_else(|| self.health.lock().fault())
     }
 
     /// Applies every change that was committed before this call.
     pub(super) async fn sync(&self) -> Result<Arc<View>> {
-        let arrived = Instant::now();
+        let arrived = Moment::now();
         let mut follower = self.follower.lock().await;
         if let Some((_, result)) = follower.latest.as_ref().filter(|(began, _)| *began > arrived) {
             return result.clone();
         }
-        let began = Instant::now();
+        let began = Moment::now();
         let mut result = self.catch_up(&mut follower).await;
         if result.as_ref().is_ok_and(|view| view.tip.is_err())
-            && let Ok(mark) = self.memory.mark().await
+            && let Ok(mark) = self.seen.mark().await
             && mark.acceptance != follower.acceptance
             && mark.store == follower.store
         {
@@ -74,16 +86,16 @@ impl Inner {
             result = self.catch_up(&mut follower).await;
         }
         if let Ok(view) = &result {
-            self.publish(view);
+            self.publish(view, began);
         }
         follower.latest = Some((began, result.clone()));
         result
     }
 
-    /// Brings the node's memory up to the store's last journal entry and header.
+    /// Brings the node's seen log up to the store's last journal entry and header.
     pub(super) async fn remember(&self) -> Result<()> {
         let view = self.remember_edits().await?;
-        self.memory.keep_header(view.tip()?, &view.stored_header).await
+        self.seen.keep_header(view.tip()?, &view.stored_header).await
     }
 
     /// The part of remembering on which a key's absence rests. Returns the view that it reached.
@@ -99,11 +111,11 @@ impl Inner {
         let view = self.view()?;
         let tip = view.tip()?;
         while *remembered != Some(tip.position) {
-            let mark = self.memory.mark().await?;
+            let mark = self.seen.mark().await?;
             match self.entries_after(&view.auth, mark.position).await? {
                 Some(entries) if entries.is_empty() => *remembered = Some(tip.position),
                 Some(entries) => {
-                    self.memory.advance(mark, &entries).await?;
+                    self.seen.advance(mark, &entries).await?;
                     // Not chasing a busy writer: what came after `tip` is for the next call.
                     if mark.position.number >= tip.position.number {
                         *remembered = Some(tip.position);
@@ -114,7 +126,8 @@ impl Inner {
                     *self.follower.lock().await = Follower::new(mark);
                     self.cache.clear();
                     self.sync().await?.tip()?;
-                    // It is back already, but the memory has still to catch up.
+                    // The sync passed, so the store has those writes again. The seen log has not
+                    // advanced, though, so this attempt counts as failed and the next goes on.
                     return Err(KeyError::Conflict);
                 }
             }
@@ -163,7 +176,11 @@ impl Inner {
             };
             // A damaged note counts as no backup, which errs on the safe side.
             let backup = backup.and_then(|note| auth.decode(path::BACKUP_NOTE, &note).ok());
-            return Ok(Arc::new(View { auth, header, stored_header, tip, backup }));
+            let generation = self.view.load().as_deref().map_or(1, |old| {
+                let is_same = old.stored_header == stored_header && old.tip.is_ok() == tip.is_ok();
+                old.generation + u64::from(!is_same)
+            });
+            return Ok(Arc::new(View { auth, header, stored_header, tip, backup, generation }));
         }
     }
 
@@ -175,7 +192,7 @@ impl Inner {
         let next = follower.position.number + 1;
         let beyond = self.store.page(path::JOURNAL, &path::journal(next), 1).await?;
         let has_gap = beyond.iter().any(|(at, _)| path::number_in(at).is_some_and(|at| at > next));
-        follower.had_no_gap = (!has_gap).then(Instant::now);
+        follower.had_no_gap = (!has_gap).then(Moment::now);
         Ok(has_gap)
     }
 
@@ -217,15 +234,16 @@ impl Inner {
         Ok((auth, header, stored))
     }
 
-    fn publish(&self, view: &Arc<View>) {
+    fn publish(&self, view: &Arc<View>, began: Moment) {
         let old = self.view.swap(Some(view.clone()));
-        let has_turned = old.as_ref().is_some_and(|old| old.tip.is_ok() != view.tip.is_ok());
+        let has_turned = old.is_some_and(|old| old.tip.is_ok() != view.tip.is_ok());
         if has_turned {
             // Nothing more may be encrypted under a key that the store might have lost.
             self.cache.clear();
         }
-        if has_turned || old.is_none_or(|old| old.stored_header != view.stored_header) {
-            self.header_changes.send_replace(());
-        }
+        // After a pause the timers are late, and keys whose lease ended meanwhile are still here.
+        self.wipe_lapsed_keys();
+        let as_of = view.tip.is_ok().then_some(began);
+        self.confirmations.send_replace(Confirmation { as_of, generation: view.generation });
     }
 }

@@ -6,7 +6,7 @@ use zeroize::Zeroizing;
 
 use super::error::{KeyError, Result};
 use super::format::{Id, VersionInfo};
-use crate::crypto::{Ciphertext, HmacKey, MasterKey};
+use crate::crypto::{Ciphertext, DATA_KEY, HmacKey, MasterKey};
 
 /// The live versions of one name.
 #[derive(Debug)]
@@ -30,6 +30,15 @@ impl Key {
     /// Appends the ciphertext to `out`.
     pub fn seal(&self, plaintext: &[u8], context: &[u8], out: &mut Vec<u8>) {
         self.current.master.seal(plaintext, context, out);
+    }
+
+    /// See [`MasterKey::generate_each`].
+    pub fn generate_each<'a>(
+        &self,
+        contexts: impl ExactSizeIterator<Item = &'a [u8]>,
+        take: impl FnMut(&[u8; DATA_KEY], &[u8]),
+    ) {
+        self.current.master.generate_each(contexts, take);
     }
 
     pub fn hmac(&self, message: &[u8]) -> Result<[u8; 32]> {

@@ -125,7 +125,7 @@ impl Keystore {
         let mut write = Write::default();
         write.edit(view, found, &record);
         write.new_versions = 1;
-        Ok(self.inner.commit(view, &write).await?.then_some(record))
+        Ok(self.commit_approved(view, &write).await?.then_some(record))
     }
 
     async fn edit<T>(&self, name: &str, change: impl Fn(&mut Record) -> Result<T>) -> Result<T> {
@@ -137,7 +137,7 @@ impl Keystore {
             let outcome = change(&mut record)?;
             let mut write = Write::default();
             write.edit(&view, &found, &record);
-            if self.inner.commit(&view, &write).await? {
+            if self.commit_approved(&view, &write).await? {
                 return Ok(outcome);
             }
             attempts.again()?;

@@ -8,7 +8,7 @@ use super::Backup;
 use super::error::{KeyError, Result};
 use super::format::{Digest, Header, header_named_by, path, peek};
 use super::keyring::Keyring;
-use super::memory::Memory;
+use super::seen::SeenLog;
 use crate::hsm::Hsm;
 use crate::store::{Store, StoreError, StoreSettings, Transaction};
 
@@ -34,7 +34,7 @@ impl LostHeader {
             store.get([path::HEADER, &path::journal(last), path::RESTORING]).await?;
         let wanted = entry.as_deref().and_then(header_named_by);
 
-        let own = Memory::open(state).await?.header().await?;
+        let own = SeenLog::open(state).await?.header().await?;
         let backed_up = backup.map(Backup::stored_header).transpose()?;
         let mut copies = own.as_deref().into_iter().chain(backed_up);
         let Some(copy) = copies.find(|copy| Some(Digest::of(copy)) == wanted) else {

@@ -42,7 +42,7 @@ impl Keystore {
             {
                 return Ok(false);
             }
-            let seen = self.inner.memory.edits(&[Subject::Key(name.into())]).await?;
+            let seen = self.inner.seen.edits(&[Subject::Key(name.into())]).await?;
             if seen != [Some(record.edit)] {
                 self.set_aside(&found).await?;
             }

@@ -4,26 +4,27 @@
 //! read and write conditional on it. The other modules are operations built on those two.
 
 mod access;
+mod approval;
 mod backup;
 mod cache;
 mod documents;
 mod error;
 mod follow;
 mod format;
+mod health;
 mod history;
 mod key;
 mod keyring;
 mod lifecycle;
 mod lost_header;
-mod memory;
 mod mend;
 mod migrate;
 mod reread;
 mod rewrap;
+mod seen;
 mod setup;
 mod survey;
 mod unseal;
-mod upkeep;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -33,18 +34,20 @@ use tokio::runtime::Handle;
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::DropGuard;
 
+pub use approval::Approver;
 pub use backup::Backup;
 pub use cache::CacheSettings;
 pub use documents::{Document, LARGEST_DOCUMENT};
 pub use error::KeyError;
+pub use follow::Confirmation;
 pub use format::{Deletion, Edit, Id as VersionId, KeyInfo, Subject, VersionInfo};
+pub use health::{Counters, Status};
 pub use key::{Key, Version};
 pub use lost_header::LostHeader;
 pub use migrate::Moved;
 pub use rewrap::{Progress, Rewrapped};
 pub use survey::{Finding, Survey};
 pub use unseal::Unsealed;
-pub use upkeep::{Counters, Status};
 
 use self::cache::{Cache, Flight};
 use self::error::Result;
@@ -56,26 +59,29 @@ use crate::store::Store;
 #[derive(Clone)]
 pub struct Keystore {
     inner: Arc<Inner>,
-    _upkeep: Arc<DropGuard>,
+    approver: Option<Arc<dyn Approver>>,
+    _checks: Arc<DropGuard>,
 }
 
 struct Inner {
     store: Store,
-    memory: memory::Memory,
+    seen: seen::SeenLog,
     keyring: Keyring,
     cache: Arc<Cache>,
     runtime: Handle,
     /// `None` until the HSM has given up the store key.
     view: ArcSwapOption<follow::View>,
     follower: Mutex<follow::Follower>,
-    /// The last journal entry that the memory is known to hold.
+    /// The last journal entry that the seen log is known to hold.
     remembered: Mutex<Option<format::Position>>,
-    /// Whether the memory's latest attempt to catch up succeeded. If not, no key is called absent.
+    /// Whether the seen log's latest attempt to catch up succeeded. If not, no key is called absent.
     has_remembered: AtomicBool,
     /// This process's writes would only get in each other's way.
     writer: Mutex<()>,
-    header_changes: watch::Sender<()>,
-    health: parking_lot::Mutex<upkeep::Health>,
+    /// Writes to keys wait here first, so that a block or a bundle waits for two of them at most.
+    key_writers: Mutex<()>,
+    confirmations: watch::Sender<Confirmation>,
+    health: parking_lot::Mutex<health::Health>,
 }
 
 impl Keystore {
@@ -113,14 +119,42 @@ impl Keystore {
         if is_open {
             return Ok(());
         }
-        // Another node may have added a version a moment ago.
-        if ciphertext.is_ok() {
-            let latest = Box::pin(self.inner.reload(name)).await?;
-            if latest.edit != tried && open(&latest, out) {
-                return Ok(());
+        let ciphertext = ciphertext.map_err(|_| KeyError::NotAuthentic)?;
+        Box::pin(self.open_under_newer(name, tried, &ciphertext, context, out)).await.map(drop)
+    }
+
+    /// Hands `take` the plaintext of each ciphertext and context, and stops at the first that fails.
+    pub async fn decrypt_each<'a>(
+        &self,
+        name: &str,
+        items: impl Iterator<Item = (&'a [u8], &'a [u8])>,
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<()> {
+        let (mut key, mut out) = (self.key(name).await?, Vec::new());
+        for (ciphertext, context) in items {
+            let ciphertext = Ciphertext::parse(ciphertext).map_err(|_| KeyError::NotAuthentic)?;
+            out.clear();
+            if !key.open(&ciphertext, context, &mut out) {
+                key = self.open_under_newer(name, key.edit, &ciphertext, context, &mut out).await?;
             }
+            take(&out);
         }
-        Err(KeyError::NotAuthentic)
+        Ok(())
+    }
+
+    /// For a ciphertext that the key as of edit `tried` does not open: another node may have added
+    /// a version a moment ago.
+    async fn open_under_newer(
+        &self,
+        name: &str,
+        tried: format::Id,
+        ciphertext: &Ciphertext<'_>,
+        context: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<Arc<Key>> {
+        let latest = self.inner.reload(name).await?;
+        let is_open = latest.edit != tried && latest.open(ciphertext, context, out);
+        is_open.then_some(latest).ok_or(KeyError::NotAuthentic)
     }
 }
 

@@ -66,7 +66,7 @@ impl Keystore {
 
         let mut moved = Rewrapped::default();
         loop {
-            let view = self.settle(&mut moved, &progress).await?;
+            let view = self.rewrap_all(&mut moved, &progress).await?;
             if view.header.wrapping.id != target {
                 return Err(another_move());
             }
@@ -111,13 +111,13 @@ impl Keystore {
             attempts.again()?;
         }
         let mut moved = Rewrapped::default();
-        let view = self.settle(&mut moved, &progress).await?;
+        let view = self.rewrap_all(&mut moved, &progress).await?;
         let is_ours = view.header.recovery.as_ref().is_some_and(|now| now.info == *sealer.info());
         is_ours.then_some(moved).ok_or(KeyError::Conflict)
     }
 
     /// Repeats passes until one finds nothing to move under a header that stayed the same.
-    async fn settle(
+    async fn rewrap_all(
         &self,
         moved: &mut Rewrapped,
         progress: &impl Fn(Progress),
@@ -155,7 +155,7 @@ impl Keystore {
         let mut names: BTreeSet<_> = paths.iter().filter_map(|path| path::name_in(path)).collect();
         // A record that has gone missing can come back from a backup only with the old key.
         self.inner.remember().await?;
-        let seen = self.inner.memory.all_edits().await?;
+        let seen = self.inner.seen.all_edits().await?;
         names.extend(seen.keys().filter_map(|subject| match subject {
             Subject::Key(name) => Some(name.as_str()),
             _ => None,

@@ -12,9 +12,9 @@ use super::cache::{Cache, CacheSettings};
 use super::error::{KeyError, Result};
 use super::follow::Follower;
 use super::format::{Authenticator, Header, Id, Tip, path};
+use super::health::{self, Health};
 use super::keyring::{Keyring, Protector};
-use super::memory::{Mark, Memory};
-use super::upkeep::{self, Health};
+use super::seen::{Mark, SeenLog};
 use super::{Backup, Inner, Keystore};
 use crate::crypto::random;
 use crate::hsm::Hsm;
@@ -31,7 +31,7 @@ impl Keystore {
             return Err(KeyError::Setup(format!(
                 "this node has used a key store before, and a new one would have none of its keys; \
                  put that store back at {settings}, or remove {} to give it up",
-                Memory::path(state).display()
+                SeenLog::path(state).display()
             )));
         }
         Ok(())
@@ -39,12 +39,12 @@ impl Keystore {
 
     /// Whether the node with this state folder belongs to a store.
     pub async fn has_joined(state: &Path) -> Result<bool> {
-        Ok(Memory::open(state).await?.find_mark().await?.is_some())
+        Ok(SeenLog::open(state).await?.find_mark().await?.is_some())
     }
 
     /// Refuses, as [`Keystore::open`] would, a node that belongs to no store.
     pub async fn check_joined(settings: &StoreSettings, state: &Path) -> Result<()> {
-        mark_for(&Store::open(settings).await?, &Memory::open(state).await?).await.map(drop)
+        mark_for(&Store::open(settings).await?, &SeenLog::open(state).await?).await.map(drop)
     }
 
     /// Creates the wrapping key, or adopts it, and then the store and this node's memory of it.
@@ -70,7 +70,7 @@ impl Keystore {
         let header = auth.encode(path::HEADER, &header);
         let tip = Tip::first(&auth, 0, &header, 0);
 
-        let memory = Memory::create(state).await?;
+        let seen = SeenLog::create(state).await?;
         let transaction = Transaction {
             expect: vec![(path::HEADER.into(), None), (path::RESTORING.into(), None)],
             write: vec![(path::HEADER.into(), Some(header)), (tip.path(), Some(tip.stored))],
@@ -78,7 +78,7 @@ impl Keystore {
         if !Store::create(settings).await?.commit(transaction).await? {
             return Err(already_there(settings));
         }
-        let is_first = memory.reset(None, auth.store(), tip.position, &BTreeMap::new()).await?;
+        let is_first = seen.reset(None, auth.store(), tip.position, &BTreeMap::new()).await?;
         is_first.then_some(()).ok_or(KeyError::Conflict)
     }
 
@@ -89,7 +89,7 @@ impl Keystore {
             return Err(KeyError::Setup(format!(
                 "this node has joined a key store already ({} records it); if that store went \
                  back, run `kesbox store accept`",
-                Memory::path(state).display()
+                SeenLog::path(state).display()
             )));
         }
         let copy = Backup::of_store(settings).await?;
@@ -97,12 +97,12 @@ impl Keystore {
         let mut contents = copy.contents(&auth)?;
         // What the journal shows to be lost must not pass for absent, or for current.
         contents.edits.append(&mut contents.lost);
-        let memory = Memory::create(state).await?;
-        let is_first = memory.reset(None, auth.store(), contents.position, &contents.edits).await?;
+        let seen = SeenLog::create(state).await?;
+        let is_first = seen.reset(None, auth.store(), contents.position, &contents.edits).await?;
         is_first.then_some(()).ok_or(KeyError::Conflict)
     }
 
-    /// Opens the store with whichever of `hsms` hold its wrapping keys, and starts the upkeep on
+    /// Opens the store with whichever of `hsms` hold its wrapping keys, and starts the health checks on
     /// the current runtime. An HSM or an etcd that is down only makes it not ready.
     pub async fn open(
         settings: &StoreSettings,
@@ -110,11 +110,11 @@ impl Keystore {
         cache: CacheSettings,
         state: &Path,
     ) -> Result<Self> {
-        let (store, memory) = (Store::open(settings).await?, Memory::open(state).await?);
-        let mark = mark_for(&store, &memory).await?;
+        let (store, seen) = (Store::open(settings).await?, SeenLog::open(state).await?);
+        let mark = mark_for(&store, &seen).await?;
         let inner = Arc::new(Inner {
             store,
-            memory,
+            seen,
             keyring: Keyring::new(hsms),
             cache: Cache::new().into(),
             runtime: Handle::current(),
@@ -123,11 +123,12 @@ impl Keystore {
             remembered: None.into(),
             has_remembered: false.into(),
             writer: Mutex::default(),
-            header_changes: watch::Sender::new(()),
+            key_writers: Mutex::default(),
+            confirmations: watch::Sender::default(),
             health: Health::new(cache).into(),
         });
-        let upkeep = upkeep::start(&inner).await?;
-        Ok(Self { inner, _upkeep: upkeep.into() })
+        let checks = health::start(&inner).await?;
+        Ok(Self { inner, approver: None, _checks: checks.into() })
     }
 
     /// Takes up a reloaded configuration's HSMs. Warm keys stay.
@@ -148,8 +149,8 @@ pub(super) async fn holds_anything(store: &Store) -> Result<bool> {
     }
 }
 
-async fn mark_for(store: &Store, memory: &Memory) -> Result<Mark> {
-    match memory.mark().await {
+async fn mark_for(store: &Store, seen: &SeenLog) -> Result<Mark> {
+    match seen.mark().await {
         // Someone who has not run `init` at all is better told about the store.
         Err(_) if matches!(holds_anything(store).await, Ok(false)) => {
             Err(StoreError::Missing(store.place().into()).into())

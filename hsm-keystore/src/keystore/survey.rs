@@ -8,7 +8,7 @@ use super::error::{KeyError, Result};
 use super::format::{
     Authenticator, BackupNote, Digest, Edit, Header, Position, Subject, Tip, path,
 };
-use super::memory::Mark;
+use super::seen::Mark;
 use super::{Backup, Keystore};
 use crate::store::Transaction;
 
@@ -60,9 +60,9 @@ impl Keystore {
     /// Copies the store and checks every record. It needs the HSM only for the store key.
     pub async fn survey(&self) -> Result<Survey> {
         let view = self.inner.sync().await?;
-        // The memory first: it follows the store, so in this order it is never ahead by accident.
-        let mark = self.inner.memory.mark().await?;
-        let seen = self.inner.memory.all_edits().await?;
+        // The seen log first: it follows the store, so in this order it is never ahead by accident.
+        let mark = self.inner.seen.mark().await?;
+        let seen = self.inner.seen.all_edits().await?;
         let copy = Backup::of(&self.inner.store).await?;
         let contents = copy.contents(&view.auth)?;
 
@@ -122,10 +122,11 @@ impl Keystore {
         }
         let mut edits = contents.edits.clone();
         edits.extend(awaited.clone());
-        let is_reset = self.inner.memory.reset(Some(*mark), mark.store, position, &edits);
+        let is_reset = self.inner.seen.reset(Some(*mark), mark.store, position, &edits);
         is_reset.await?.then_some(()).ok_or(KeyError::Conflict)?;
 
-        // Or every later rehearsal, and every node that joins, would find the same losses.
+        // The journal still tells of the lost edits. Unless it also says that they were given up,
+        // every later rehearsal, and every node that joins, would report them again.
         let lost: Vec<_> = contents.losses().map(|(_, edit)| edit.id).collect();
         for some in lost.chunks(MOST_GIVEN_UP) {
             let (mut write, attempts) = (Write::default(), Attempts::new());

@@ -10,7 +10,7 @@ use super::seal::Root;
 use super::{
     Custodian, Fingerprint, MAX_CUSTODIANS, RecoveryError, RecoveryInfo, Sealer, Share, ShareFile,
 };
-use crate::crypto::random;
+use crate::crypto::{kernel, random};
 
 /// All that remains of a new recovery key: the means to seal to it, and its shares.
 pub struct Kit {
@@ -44,7 +44,10 @@ impl Kit {
         let fingerprint = Fingerprint::of(&root.public_key);
 
         let (mut holders, mut shares) = (Vec::new(), Vec::new());
-        for (custodian, point) in custodians.iter().zip(Sharks(threshold).dealer(&*root.bytes)) {
+        let (sharks, mut kernel) = (Sharks(threshold), kernel());
+        for (custodian, point) in
+            custodians.iter().zip(sharks.dealer_rng(&*root.bytes, &mut kernel))
+        {
             let share = Share::from_point(fingerprint, &point);
             shares.push(share.encrypt(custodian)?);
             holders

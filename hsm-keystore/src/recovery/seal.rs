@@ -112,7 +112,7 @@ fn seal(public_key: &[u8; 32], sealing_secret: &HmacKey, secret: &[u8], binding:
                 HPKE_INFO,
                 secret,
                 binding,
-                &mut rand::rng(),
+                &mut crate::crypto::kernel(),
             )
         })
         .expect("the public key is one that we derived, and is authenticated");

@@ -127,6 +127,14 @@ impl Etcd {
         Ok(reply.succeeded() || (was_repeated && is_ours()))
     }
 
+    /// Offers a write whose condition never holds. etcd applies its quota and its permissions to
+    /// both branches of a transaction, whichever is taken.
+    pub async fn check_room(&self, path: &str) -> Result<()> {
+        let never = Compare::version(self.key(path), CompareOp::Less, 0);
+        let write = TxnOp::put(self.key(path), [], None);
+        self.transact(Txn::new().when([never]).and_then([write])).await.map(drop)
+    }
+
     /// Watches on every member, so that one which is cut off delays nothing. A watch starts from
     /// the present and yields on each connection, so compaction cannot make it miss a change.
     pub fn changes(&self, prefix: &str) -> BoxStream<'static, ()> {
@@ -304,6 +312,11 @@ fn final_fault(error: &Error) -> Option<Fault> {
         | Code::Unknown
         | Code::Internal => None,
         Code::OutOfRange => Some(Fault::Compacted),
+        // etcd gives this code to "too many requests" as well.
+        Code::ResourceExhausted if status.message().ends_with("database space exceeded") => {
+            let remedy = "compact and defragment it, then run `etcdctl alarm disarm`";
+            Some(Fault::Other(StoreError::Full(format!("etcd is over its quota; {remedy}"))))
+        }
         _ => Some(Fault::Other(StoreError::Failed(describe(error)))),
     }
 }

@@ -9,7 +9,8 @@ mod sqlite;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use futures_util::stream::BoxStream;
 
@@ -36,6 +37,12 @@ pub enum StoreError {
          with `kesbox store restore`, or create a new store with `kesbox init`"
     )]
     Missing(String),
+    #[error("the key store has hung: no answer in {0:?}")]
+    Hung(Duration),
+    #[error("the key store is full: {0}")]
+    Full(String),
+    #[error("the key store is read-only: {0}")]
+    ReadOnly(String),
     #[error("the key store failed: {0}")]
     Failed(String),
     #[error("{0}")]
@@ -65,6 +72,7 @@ struct Shared {
     place: String,
     reads: AtomicU64,
     writes: AtomicU64,
+    has_write_failed: AtomicBool,
 }
 
 enum Backend {
@@ -89,7 +97,8 @@ impl Store {
             StoreSettings::Etcd(settings) => Backend::Etcd(etcd::Etcd::new(settings).await?),
         };
         let place = settings.to_string();
-        Ok(Self(Arc::new(Shared { backend, place, reads: 0.into(), writes: 0.into() })))
+        let (reads, writes, has_write_failed) = Default::default();
+        Ok(Self(Arc::new(Shared { backend, place, reads, writes, has_write_failed })))
     }
 
     /// Like [`Store::open`], but first makes an empty store if there is none.
@@ -145,10 +154,26 @@ impl Store {
     /// Returns true once the writes are durable, and false if an expectation did not hold.
     pub async fn commit(&self, transaction: Transaction) -> Result<bool> {
         self.0.writes.fetch_add(1, Relaxed);
-        match &self.0.backend {
+        let result = match &self.0.backend {
             Backend::Sqlite(sqlite) => sqlite.commit(transaction).await,
             Backend::Etcd(etcd) => etcd.commit(transaction).await,
+        };
+        self.0.has_write_failed.store(result.is_err(), Relaxed);
+        result
+    }
+
+    /// Finds out whether a commit would fail, and changes nothing. Only a real one shows that a
+    /// failure is over, so after a failure this writes `value` over itself at `path`.
+    pub async fn try_writing(&self, path: &str, value: &[u8]) -> Result<()> {
+        match &self.0.backend {
+            Backend::Sqlite(sqlite) => sqlite.check_room().await?,
+            Backend::Etcd(etcd) => etcd.check_room(path).await?,
         }
+        if self.0.has_write_failed.load(Relaxed) {
+            let entry = vec![(path.to_owned(), Some(value.to_vec()))];
+            self.commit(Transaction { expect: entry.clone(), write: entry }).await?;
+        }
+        Ok(())
     }
 
     /// Yields, without end, soon after anything under `prefix` may have changed.

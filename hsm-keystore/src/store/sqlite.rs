@@ -6,14 +6,15 @@
 //! linger nowhere.
 
 use std::fs::{File, OpenOptions};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use rusqlite::{Connection, OpenFlags, OptionalExtension, TransactionBehavior, params};
+use nix::unistd::{AccessFlags, eaccess};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, params};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
@@ -26,6 +27,7 @@ const READERS: u32 = 4;
 /// SQLite's own back-off grows to 100 ms, which lets a busy writer starve everyone else.
 const LOCK_POLL: Duration = Duration::from_millis(1);
 const LOCK_POLLS: i32 = 10_000;
+const ROOM_FOR_A_COMMIT: usize = 64 << 10;
 const CHANGE_POLL: Duration = Duration::from_millis(250);
 
 pub struct Sqlite {
@@ -108,6 +110,20 @@ impl Sqlite {
         self.run(READERS, |path| in_transaction(path, TransactionBehavior::Immediate, apply)).await
     }
 
+    /// Writes a nameless file where a commit would write its journal.
+    pub async fn check_room(&self) -> Result<()> {
+        self.run(0, |path| {
+            if !path.exists() {
+                return Err(Fault::Missing);
+            }
+            // Opening the file here would cancel SQLite's locks on it when it was closed.
+            eaccess(path, AccessFlags::W_OK).map_err(std::io::Error::from)?;
+            let folder = path.canonicalize()?.with_file_name("");
+            Ok(tempfile::tempfile_in(folder)?.write_all(&[0; ROOM_FOR_A_COMMIT])?)
+        })
+        .await
+    }
+
     async fn reading<T: Send + 'static>(
         &self,
         query: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
@@ -141,7 +157,7 @@ fn in_transaction<T>(
     behavior: TransactionBehavior,
     work: impl FnOnce(&Connection) -> std::result::Result<T, Fault>,
 ) -> std::result::Result<T, Fault> {
-    if !path.try_exists()? {
+    if !path.try_exists().map_err(std::io::Error::other)? {
         return Err(Fault::Missing);
     }
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
@@ -179,8 +195,24 @@ impl Fault {
     fn at(self, path: &Path) -> StoreError {
         let path = path.display();
         match self {
-            Self::Sqlite(error) => StoreError::Failed(format!("{path}: {error}")),
-            Self::Io(error) => StoreError::Failed(format!("{path}: {error}")),
+            Self::Sqlite(error) => {
+                let why = format!("{path}: {error}");
+                match error.sqlite_error_code() {
+                    Some(ErrorCode::DiskFull) => StoreError::Full(why),
+                    Some(ErrorCode::ReadOnly) => StoreError::ReadOnly(why),
+                    _ => StoreError::Failed(why),
+                }
+            }
+            Self::Io(error) => {
+                let why = format!("{path}: {error}");
+                match error.kind() {
+                    ErrorKind::StorageFull | ErrorKind::QuotaExceeded => StoreError::Full(why),
+                    ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied => {
+                        StoreError::ReadOnly(why)
+                    }
+                    _ => StoreError::Failed(why),
+                }
+            }
             Self::Missing => StoreError::Missing(path.to_string()),
             Self::Foreign => StoreError::Failed(format!("{path} is another program's database")),
             Self::Format(format) => StoreError::Failed(format!(

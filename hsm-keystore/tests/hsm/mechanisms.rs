@@ -1,4 +1,4 @@
-//! The vendors' IV conventions, RSA-OAEP, and the survey that chooses among them.
+//! The vendors' IV conventions, RSA-OAEP, and the trial that chooses among them.
 
 use aes_gcm::aead::{Aead, KeyInit, Payload};
 use aes_gcm::{Aes256Gcm, Nonce};
@@ -137,18 +137,22 @@ async fn a_substituted_public_half_of_the_authenticating_key_is_noticed() {
 }
 
 #[tokio::test]
-async fn the_survey_finds_what_each_kind_of_token_does_and_leaves_no_key() {
+async fn the_trial_finds_what_each_kind_of_token_does_and_leaves_no_key() {
     let (rig, faults) = Rig::faulty();
     faults.change(|faults| faults.small_rsa = true);
     let plain = [(Gcm::SoftHsm, "aes-gcm"), (Gcm::Absent, "rsa-oaep-sha1")];
     for (gcm, best) in TOKEN_MADE_IVS.into_iter().chain(plain) {
         faults.change(|faults| faults.gcm = gcm);
-        let survey = rig.start().survey().await.unwrap();
-        let working = survey.mechanisms.iter().filter(|(_, outcome)| outcome.is_ok());
+        let capabilities = rig.start().capabilities().await.unwrap();
+        let working = capabilities.mechanisms.iter().filter(|(_, outcome)| outcome.is_ok());
         let mut working: Vec<_> = working.map(|(mechanism, _)| mechanism.to_string()).collect();
         working.retain(|name| name == best || name != "rsa-oaep-sha1");
-        assert_eq!(working, [best], "{survey:?}");
-        assert!(survey.p256.is_ok() && survey.ed25519.is_ok() && survey.configured_key.is_none());
+        assert_eq!(working, [best], "{capabilities:?}");
+        assert!(
+            capabilities.p256.is_ok()
+                && capabilities.ed25519.is_ok()
+                && capabilities.configured_key.is_none()
+        );
     }
     assert!(!rig.pkcs11_tool("--list-objects").contains("Object"));
 }

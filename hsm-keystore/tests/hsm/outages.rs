@@ -174,7 +174,7 @@ async fn a_first_login_that_is_only_slow_is_left_to_finish() {
     let (mut rig, faults) = Rig::faulty();
     rig.settings.timeout = Duration::from_secs(4);
     faults.change(|faults| faults.latency = Duration::from_secs(5));
-    let hsm = rig.start().impatient();
+    let hsm = rig.start().with_start_deadline();
     assert_says(hsm.check().await, "has not answered");
     eventually("it has logged in", || hsm.health().is_ok());
     assert_eq!(faults.count(Call::Login), 1);

@@ -50,7 +50,7 @@ async fn the_record_keeps_one_byte_of_a_rejected_pin_and_nothing_of_the_right_on
 
     fs::write(rig.token.pin_file(), "wrong").unwrap();
     assert_says(rig.start().check().await, "CKR_PIN_INCORRECT");
-    // Then the marks, the unanswered logins, the unsettled flag and the time.
+    // Then the marks, the unanswered logins, the flag for an unknown verdict and the time.
     let content = content();
     let ((marks, ..), rest): ((Vec<u8>, u8, bool, u64), _) =
         postcard::take_from_bytes(&content[33..]).unwrap();

@@ -66,13 +66,13 @@ impl Tpm {
 }
 
 #[tokio::test]
-async fn a_tpm_serves_with_the_mechanism_that_the_survey_finds_and_is_never_locked() {
+async fn a_tpm_serves_with_the_mechanism_that_the_trial_finds_and_is_never_locked() {
     let mut rig = Rig::new();
     let _tpm = Tpm::attach(&mut rig);
-    let survey = rig.start().survey().await.unwrap();
-    assert_eq!(survey.best_mechanism(), "rsa-oaep-sha256".parse().ok(), "{survey:#?}");
-    assert!(survey.p256.is_ok() && survey.ed25519.is_err(), "{survey:#?}");
-    assert!(survey.leftovers.is_empty(), "{survey:#?}");
+    let capabilities = rig.start().capabilities().await.unwrap();
+    assert_eq!(capabilities.best_mechanism(), "rsa-oaep-sha256".parse().ok(), "{capabilities:#?}");
+    assert!(capabilities.p256.is_ok() && capabilities.ed25519.is_err(), "{capabilities:#?}");
+    assert!(capabilities.leftovers.is_empty(), "{capabilities:#?}");
 
     let rig = rig.with_mechanism("rsa-oaep-sha256");
     let hsm = rig.initialised().await;

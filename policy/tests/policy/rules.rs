@@ -168,8 +168,9 @@ fn letter_case_gets_no_identity_past_a_deny_rule() {
     let upper = format!("/v1/identity/block/{}", ROOT.to_string().to_uppercase());
     let rules = rules(&["/v1/identity/block/*"], &[&upper]);
     assert!(!allows(&rules, &lower));
-    let permit = rules.check(&APP, &Request::parse(&upper).unwrap()).unwrap();
-    assert_eq!(permit.argument_as_identity(), None);
+    let request = Request::parse(&upper).unwrap();
+    assert!(rules.check(&APP, &request).is_ok());
+    assert_eq!(request.argument_as_identity(), None);
 }
 
 #[test]
@@ -197,16 +198,6 @@ fn a_block_or_a_missing_bundle_refuses_everything_even_to_root() {
         [open.knows(&APP), open.knows(&STRANGER), blocked.knows(&ROOT)],
         [true, false, false]
     );
-}
-
-#[test]
-fn unconfirmed_rules_grant_only_a_view_of_the_nodes_health() {
-    let unconfirmed = rules(&["/v1/key/*", "/v1/status"], &[]).unconfirmed();
-    assert!(allows(&unconfirmed, "/v1/status") && !allows(&unconfirmed, "/v1/metrics"));
-    for identity in [APP, ROOT] {
-        let request = Request::parse("/v1/key/generate/k").unwrap();
-        assert!(unconfirmed.check(&identity, &request).unwrap_err().is_for_want_of_rules());
-    }
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub type Policies = BTreeMap<String, PolicySource>;
 pub fn source(allow: &[&str], deny: &[&str], identities: &[Identity]) -> PolicySource {
     let owned = |rules: &[&str]| rules.iter().map(|&rule| rule.to_owned()).collect();
     let identities = identities.iter().map(Identity::to_string).collect();
-    PolicySource { allow: owned(allow), deny: owned(deny), identities, labels: BTreeMap::new() }
+    PolicySource { allow: owned(allow), deny: owned(deny), identities, ..Default::default() }
 }
 
 pub fn app_policy(allow: &[&str], deny: &[&str]) -> Policies {

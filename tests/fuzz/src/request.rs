@@ -3,8 +3,8 @@
 use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
-use kesbox::server::fields::{self, BULK_LIMIT, Binary};
-use kesbox::server::path::corrected;
+use kesbox_doors::kes::fields::{self, BULK_LIMIT, Binary};
+use kesbox_doors::kes::path::corrected;
 use kesbox_policy::{Request, is_valid_name};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::Value;

@@ -104,7 +104,7 @@ pub(super) fn set_up(enrolment: &Enrolment, settings: &Settings) -> Result<()> {
 
 /// Returns the PIN of the built-in token, which is made on first use.
 fn trial_token() -> Result<Zeroizing<String>> {
-    let random_pin = || Zeroizing::new(hex::encode(rand::random::<[u8; 16]>()));
+    let random_pin = || Zeroizing::new(hex::encode(kesbox_keystore::crypto::random::<16>()));
     let pin_file = state::path("trial-pin.json");
     let pin = stored::read(&pin_file)?.unwrap_or_else(random_pin);
     stored::write(&pin_file, &pin)?;

@@ -18,7 +18,7 @@ use crate::files::{self, Access};
 const IN_FORCE: &str = "/run/kesbox/settings";
 const NETWORK: &str = "/run/systemd/network";
 /// networkd acts after `reload` returns. Until it has, the old address could confirm the new one.
-const NETWORK_SETTLES: Duration = Duration::from_secs(3);
+const NETWORK_START: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(super) struct Installer {
@@ -98,6 +98,6 @@ fn configure_network(settings: Option<&Settings>) -> Result<()> {
     present.keys().try_for_each(fs::remove_file)?;
     wanted.iter().try_for_each(|(path, content)| files::write(path, content, Access::Everyone))?;
     system::run(Command::new("networkctl").arg("reload"))?;
-    std::thread::sleep(NETWORK_SETTLES);
+    std::thread::sleep(NETWORK_START);
     Ok(())
 }

@@ -49,7 +49,7 @@ impl Control {
         settings.trust.verify(bundle, Expected { kind: settings::KIND, fleet: None }).context(
             "the new trust.json does not accept the bundle that carries it; sign with keys that both trust",
         )?;
-        let purpose = Purpose::Change { agent_was: system::settled_health()? };
+        let purpose = Purpose::Change { agent_was: system::wait_for_health()? };
         let change = caller.brings(Action::Settings, &verified);
         self.begin_trial(&mut turn, settings, purpose, change, channel)
     }

@@ -54,7 +54,7 @@ impl Control {
         update.require_files_in(staging.path())?;
 
         let record = Record::begin(caller.brings(Action::Update, &verified))?;
-        let agent_was = system::settled_health()?;
+        let agent_was = system::wait_for_health()?;
         Attempt { version, agent_was, rollback_is_logged: false }.write()?;
         let sysupdate = || {
             let mut command = Command::new("/usr/lib/systemd/systemd-sysupdate");

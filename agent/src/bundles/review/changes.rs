@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use kesbox_policy::{Manifest, Operation, Policy, PolicySource, Rules, access_gained};
+use kesbox_policy::{Manifest, Operation, Policy, PolicySource, Rates, Rules, access_gained};
 use serde::Serialize;
 
 use super::{Sides, Who};
@@ -140,13 +140,18 @@ pub(super) fn policies(sides: &Sides) -> Vec<PolicyChange> {
 }
 
 fn lines(source: &PolicySource) -> Vec<String> {
-    let allow = source.allow.iter().map(|rule| format!("allow {rule}"));
-    let deny = source.deny.iter().map(|rule| format!("deny {rule}"));
-    let identities = source.identities.iter().map(|identity| match source.labels.get(identity) {
+    // Every field by name, so that a new one cannot be left out of the review.
+    let PolicySource { allow, deny, identities, labels, rate: Rates { requests, changes } } =
+        source;
+    let allow = allow.iter().map(|rule| format!("allow {rule}"));
+    let deny = deny.iter().map(|rule| format!("deny {rule}"));
+    let identities = identities.iter().map(|identity| match labels.get(identity) {
         Some(label) => format!("identity {identity} ({label})"),
         None => format!("identity {identity}"),
     });
-    allow.chain(deny).chain(identities).collect()
+    let rates = [("requests", requests), ("changes", changes)].into_iter();
+    let rates = rates.filter_map(|(what, rate)| Some(format!("rate of {what} {}", (*rate)?)));
+    allow.chain(deny).chain(rates).chain(identities).collect()
 }
 
 impl<T: Ord + Clone> ListChange<T> {

@@ -40,9 +40,9 @@ pub struct Resign {
 impl Resign {
     pub fn run(self) -> Result<()> {
         let (signer, trust) = (SignerFile::read(&self.signer)?, read_trust(&self.trust)?);
-        let shelf = self.store.open()?;
-        let resigner = Resigner::new(&signer, self.replace.as_deref(), &trust, &shelf)?;
-        let stored = shelf.digests()?;
+        let artifacts = self.store.open()?;
+        let resigner = Resigner::new(&signer, self.replace.as_deref(), &trust, &artifacts)?;
+        let stored = artifacts.digests()?;
         if self.vault_policy {
             return print_raw(resigner_policy(&resigner, &stored)?.as_bytes());
         }

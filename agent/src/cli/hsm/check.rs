@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use kesbox_keystore::hsm::{HsmSettings, Mechanism, Outcome, Survey};
+use kesbox_keystore::hsm::{Capabilities, HsmSettings, Mechanism, Outcome};
 use serde_json::{Value, json};
 
 use crate::cli::output::{Format, Inert, print_json, print_line};
@@ -28,22 +28,23 @@ impl Args {
         let settings =
             config.hsms.get(usize::from(self.next)).context("the configuration has no hsm.next")?;
         let hsm = start_hsm(settings, &config.state)?;
-        let survey = runtime()?.block_on(hsm.survey())?;
-        let report = Report { survey, settings };
+        let capabilities = runtime()?.block_on(hsm.capabilities())?;
+        let report = Report { capabilities, settings };
         if self.format.json { print_json(&report.json()) } else { report.print(&self.format) }?;
         report.verdict()
     }
 }
 
 struct Report<'a> {
-    survey: Survey,
+    capabilities: Capabilities,
     settings: &'a HsmSettings,
 }
 
 impl Report<'_> {
     fn print(&self, format: &Format) -> Result<()> {
-        let survey = &self.survey;
-        let token: Vec<_> = survey.token.iter().map(|(name, value)| (&**name, value)).collect();
+        let capabilities = &self.capabilities;
+        let token: Vec<_> =
+            capabilities.token.iter().map(|(name, value)| (&**name, value)).collect();
         format.rows(&token)?;
         print_line("")?;
         let rows = self.trials().into_iter().map(|(name, outcome)| match outcome {
@@ -54,10 +55,10 @@ impl Report<'_> {
             Err(why) => [name, "no".into(), why],
         });
         format.table(["Tried", "Works", "Median time, or why not"], &rows.collect::<Vec<_>>())?;
-        if survey.configured_key.is_none() {
+        if capabilities.configured_key.is_none() {
             print_line("\nThe token does not have hsm.key yet; `kesbox init` creates it.")?;
         }
-        for label in &survey.leftovers {
+        for label in &capabilities.leftovers {
             print_line(format_args!("Remove the scratch key {} by hand.", Inert(label)))?;
         }
         let Some(mechanism) = self.mechanism() else { return Ok(()) };
@@ -84,29 +85,31 @@ impl Report<'_> {
             })
         });
         json!({
-            "token": Value::from_iter(self.survey.token.clone()),
+            "token": Value::from_iter(self.capabilities.token.clone()),
             "trials": Value::from_iter(trials),
-            "leftovers": self.survey.leftovers,
+            "leftovers": self.capabilities.leftovers,
             "settings": settings,
         })
     }
 
     fn verdict(&self) -> Result<()> {
         let configured = self.settings.mechanism;
-        match (&self.survey.configured_key, self.mechanism()) {
+        match (&self.capabilities.configured_key, self.mechanism()) {
             (_, None) => bail!("no wrapping mechanism works on this token"),
             (_, Some(best)) if best != configured => {
                 bail!("{configured} does not work on this token; set hsm.mechanism to {best}")
             }
             (Some(Err(why)), _) => bail!("hsm.key does not work: {}", Inert(why)),
-            _ if self.survey.p256.is_err() => bail!("audit checkpoints need P-256, which fails"),
+            _ if self.capabilities.p256.is_err() => {
+                bail!("audit checkpoints need P-256, which fails")
+            }
             _ => Ok(()),
         }
     }
 
     fn trials(&self) -> Vec<(String, Outcome<Times>)> {
-        let survey = &self.survey;
-        let wrapping = survey.mechanisms.iter().map(|(mechanism, outcome)| {
+        let capabilities = &self.capabilities;
+        let wrapping = capabilities.mechanisms.iter().map(|(mechanism, outcome)| {
             let times = |(wrap, unwrap)| vec![("wrap", wrap), ("unwrap", unwrap)];
             (mechanism.to_string(), outcome.clone().map(times))
         });
@@ -115,38 +118,40 @@ impl Report<'_> {
         };
         wrapping
             .chain([
-                single("p256", "sign", &survey.p256),
-                single("ed25519", "sign", &survey.ed25519),
+                single("p256", "sign", &capabilities.p256),
+                single("ed25519", "sign", &capabilities.ed25519),
             ])
-            .chain(survey.configured_key.iter().map(|key| single("hsm.key", "unwrap", key)))
+            .chain(capabilities.configured_key.iter().map(|key| single("hsm.key", "unwrap", key)))
             .collect()
     }
 
     /// The configured mechanism if it works, since a store may depend on it; otherwise the best.
     fn mechanism(&self) -> Option<Mechanism> {
         let configured = self.settings.mechanism;
-        let key_works = matches!(self.survey.configured_key, Some(Ok(_)));
+        let key_works = matches!(self.capabilities.configured_key, Some(Ok(_)));
         let works = key_works || self.wrap_time(configured).is_some();
-        works.then_some(configured).or(self.survey.best_mechanism())
+        works.then_some(configured).or(self.capabilities.best_mechanism())
     }
 
     /// Leaves room for the queue inside a token that cannot serve every session at once.
     fn timeout(&self) -> Duration {
         let wrap = self.mechanism().and_then(|mechanism| self.wrap_time(mechanism));
-        let queue =
-            wrap.unwrap_or_default() * self.sessions() as u32 / self.survey.parallelism.max(1);
+        let queue = wrap.unwrap_or_default() * self.sessions() as u32
+            / self.capabilities.parallelism.max(1);
         let whole_seconds = Duration::from_secs(queue.as_secs() + 1);
         whole_seconds.clamp(HsmSettings::DEFAULT_TIMEOUT, HsmSettings::MAX_TIMEOUT)
     }
 
     /// The worker holds two more: one for its login and one for checks.
     fn sessions(&self) -> usize {
-        let allowed = self.survey.max_sessions.map_or(u64::MAX, |limit| limit.saturating_sub(2));
+        let allowed =
+            self.capabilities.max_sessions.map_or(u64::MAX, |limit| limit.saturating_sub(2));
         allowed.clamp(1, self.settings.sessions as u64) as usize
     }
 
     fn wrap_time(&self, wanted: Mechanism) -> Option<Duration> {
-        let (_, outcome) = self.survey.mechanisms.iter().find(|(tried, _)| *tried == wanted)?;
+        let (_, outcome) =
+            self.capabilities.mechanisms.iter().find(|(tried, _)| *tried == wanted)?;
         outcome.as_ref().ok().map(|(wrap, _)| *wrap)
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use kesbox_keystore::hsm::Pin;
 
 use crate::artifacts::{ArtifactSettings, Location};
-use crate::signing::Shelf;
+use crate::signing::BlockingArtifacts;
 
 #[derive(clap::Args)]
 pub struct PinArgs {
@@ -44,9 +44,9 @@ impl StoreArgs {
         self.store.is_some()
     }
 
-    pub fn open(&self) -> Result<Shelf> {
+    pub fn open(&self) -> Result<BlockingArtifacts> {
         let location = self.store.clone().context("give the artifact store with --store")?;
         let ca = self.store_ca.clone();
-        Shelf::open(&ArtifactSettings { ca, ..ArtifactSettings::at(location) })
+        BlockingArtifacts::open(&ArtifactSettings { ca, ..ArtifactSettings::at(location) })
     }
 }

@@ -4,9 +4,10 @@ mod node;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use indicatif::HumanBytes;
 use kesbox_policy::Operation;
+use serde::de::IgnoredAny;
 
 use super::output::{self, Format, Inert};
 use crate::client::{Client, ConnectionArgs, Refused};
@@ -41,21 +42,28 @@ impl Status {
         match self {
             Self { api: true, .. } => self.routes(&client),
             Self { node: true, .. } => {
-                output::print_json(&client.get::<serde_json::Value>(Operation::NodeStatus.path())?)
+                let report: serde_json::Value = client.get(Operation::NodeStatus.path())?;
+                output::print_json(&report)?;
+                expect_well(node::trouble(&serde_json::from_value(report)?))
             }
             _ if self.format.json => {
-                output::print_json(&client.get::<wire::Status>(Operation::Status.path())?)
+                let status = client.get(Operation::Status.path())?;
+                output::print_json(&status)?;
+                expect_well(trouble(&client, &status, report_of(&client)?.as_ref()))
             }
             _ => self.fleet(&client),
         }
     }
 
-    /// Shows each server in turn. Fails if one does not answer, or if they disagree.
+    /// Shows each server in turn. Fails if one is unwell or does not answer, or if they disagree.
     fn fleet(&self, client: &Client) -> Result<()> {
         let (mut nodes, mut problems) = (Vec::new(), Vec::new());
         for (server, client) in client.each_server() {
             match self.summary(&server, &client) {
-                Ok(node) => nodes.extend(node.map(|node| (server, node))),
+                Ok((trouble, node)) => {
+                    problems.extend(trouble.map(|why| format!("{server}: {}", Inert(why))));
+                    nodes.extend(node.filter(|_| !self.short).map(|node| (server, node)));
+                }
                 Err(error) if error.is::<Refused>() => problems.push(format!("{server}: {error}")),
                 Err(error) => problems.push(format!("{error:#}")),
             }
@@ -65,13 +73,19 @@ impl Status {
         Ok(())
     }
 
-    /// Returns the node's own report, unless the server is KES or the caller may not see it.
-    fn summary(&self, server: &str, client: &Client) -> Result<Option<NodeStatus>> {
+    /// Returns what is wrong with the node, and its own report.
+    fn summary(
+        &self,
+        server: &str,
+        client: &Client,
+    ) -> Result<(Option<String>, Option<NodeStatus>)> {
         let asked = Instant::now();
         let status: wire::Status = client
             .get(Operation::Status.path())
             .or_else(|error| self.explain(server, client, error))?;
         let latency = asked.elapsed();
+        let node = report_of(client)?;
+        let trouble = trouble(client, &status, node.as_ref());
         let uptime = humantime::format_duration(Duration::from_secs(status.uptime)).to_string();
         let store = match status.keystore_latency {
             _ if status.keystore_unreachable || status.keystore_unavailable => "down".to_owned(),
@@ -81,7 +95,7 @@ impl Status {
         if self.short {
             let version = status.version;
             let line = format!("{server}: version {version}, up {uptime}, key store {store}");
-            return output::print_line(Inert(line)).map(|()| None);
+            return output::print_line(Inert(line)).map(|()| (trouble, node));
         }
         let memory = HumanBytes(status.mem_heap_used.saturating_add(status.mem_stack_used));
         let (os, arch, cpus) = (status.os, status.arch, status.num_cpu_used);
@@ -93,14 +107,10 @@ impl Status {
             ("System", format!("{os}/{arch}, {cpus} of {} CPUs, {memory}", status.num_cpu)),
             ("Key store", store),
         ];
-        let node = match client.get(Operation::NodeStatus.path()) {
-            Err(error) if error.is::<Refused>() => None,
-            node => Some(node?),
-        };
         let hint = || vec![("More", format!("needs a rule for {}", Operation::NodeStatus.path()))];
         rows.extend(node.as_ref().map_or_else(hint, node::rows));
         self.format.rows(&rows)?;
-        output::print_line("").map(|()| node)
+        output::print_line("").map(|()| (trouble, node))
     }
 
     /// A node that cannot write its audit log refuses `/v1/status`, but still gives its report.
@@ -128,4 +138,29 @@ impl Status {
         });
         self.format.table(["Method", "Path", "Body limit", "Timeout"], &rows.collect::<Vec<_>>())
     }
+}
+
+/// The node's own report, unless the server is KES or the caller may not see it.
+fn report_of(client: &Client) -> Result<Option<NodeStatus>> {
+    match client.get(Operation::NodeStatus.path()) {
+        Err(error) if error.is::<Refused>() => Ok(None),
+        node => node.map(Some),
+    }
+}
+
+/// Without the node's report, it goes by what else the caller may see.
+fn trouble(client: &Client, status: &wire::Status, node: Option<&NodeStatus>) -> Option<String> {
+    if let Some(node) = node {
+        return node::trouble(node);
+    }
+    if status.keystore_unreachable || status.keystore_unavailable {
+        return Some("not ready: its key store is down".into());
+    }
+    let refused =
+        client.get::<IgnoredAny>(Operation::Ready.path()).err()?.downcast::<Refused>().ok()?;
+    (refused.status >= 500).then(|| format!("not ready: {refused}"))
+}
+
+fn expect_well(trouble: Option<String>) -> Result<()> {
+    trouble.map_or(Ok(()), |why| Err(anyhow!("{}", Inert(why))))
 }

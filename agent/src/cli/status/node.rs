@@ -38,21 +38,39 @@ pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
     ];
     rows.extend(active(node).map(|_| ("Signers", signers(node))));
     rows.extend(blocks(node).map(|identity| ("Blocked", identity)));
-    rows.push(("Audit", format!("{used} of {budget}, signed {}", since(audit.last_checkpoint))));
+    let (changes, signed) = (HumanBytes(audit.changes_bytes), since(audit.last_checkpoint));
+    rows.push(("Audit", format!("{used} of {budget}, and {changes} of changes; signed {signed}")));
     let expiry = node.certificate_expiry;
     let days = Timestamp::now().duration_until(expiry).as_hours() / 24;
     rows.push(("Certificate", format!("expires {} ({days} days)", date(expiry))));
+    rows.extend(faults(node).into_iter().map(|fault| ("FAULT", fault)));
+    rows
+}
 
+/// Why `status` must not exit with 0.
+pub(super) fn trouble(node: &NodeStatus) -> Option<String> {
+    let not_ready = node.not_ready.as_ref().map(|why| format!("not ready: {why}"));
+    not_ready.or_else(|| faults(node).into_iter().next())
+}
+
+fn faults(node: &NodeStatus) -> Vec<String> {
+    let NodeStatus { hsm, store, audit, .. } = node;
     let of_bundles = node
         .bundles
         .iter()
         .flat_map(|bundles| [&bundles.artifact_fault, &bundles.record_fault, &bundles.trust_fault]);
     let faults =
         [&hsm.fault, &store.fault, &audit.fault, &audit.checkpoint_fault, &node.reload_fault];
-    rows.extend(
-        faults.into_iter().chain(of_bundles).flatten().map(|fault| ("FAULT", fault.clone())),
-    );
-    rows
+    let named = node.faults.iter().map(|(name, why)| format!("{name}: {why}"));
+    let is_unnamed = |why: &&String| !node.faults.values().any(|named| named == *why);
+    faults
+        .into_iter()
+        .chain(of_bundles)
+        .flatten()
+        .filter(is_unnamed)
+        .cloned()
+        .chain(named)
+        .collect()
 }
 
 /// A paragraph for each thing that should be the same on every node and is not.

@@ -55,7 +55,7 @@ impl GcmKey {
 
     pub fn seal(&self, session: &Session, plaintext: &[u8], aad: &[u8]) -> Result<GcmBody, Fault> {
         let mut iv = match self.iv_source {
-            IvSource::Caller => rand::random::<[u8; IV_LEN]>().into(),
+            IvSource::Caller => crate::crypto::random::<IV_LEN>().into(),
             IvSource::Appended => Vec::new(),
             IvSource::WrittenBack | IvSource::CloudHsm | IvSource::Google => vec![0; IV_LEN],
         };

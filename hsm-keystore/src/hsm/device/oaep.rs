@@ -73,7 +73,7 @@ impl OaepKey {
     }
 
     pub fn seal(&self, session: &Session, plaintext: &[u8], aad: &[u8]) -> Result<OaepBody, Fault> {
-        let key = Zeroizing::new(rand::random::<[u8; 32]>());
+        let key = Zeroizing::new(crate::crypto::random::<32>());
         let algorithm = match self.hash {
             OaepHash::Sha256 => &OAEP_SHA256_MGF1SHA256,
             OaepHash::Sha1 => &OAEP_SHA1_MGF1SHA1,

@@ -65,7 +65,7 @@ impl KeyName {
             let problem = format!("the token already has a key {by_label}; choose another label");
             return Err(Fault::Misconfigured(problem));
         }
-        let id = self.id.clone().unwrap_or_else(|| rand::random::<[u8; 8]>().into());
+        let id = self.id.clone().unwrap_or_else(|| crate::crypto::random::<8>().into());
         Ok(vec![Attribute::Token(true), Attribute::Label(label), Attribute::Id(id)])
     }
 

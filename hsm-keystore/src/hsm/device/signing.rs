@@ -57,7 +57,7 @@ impl SigningKey {
     /// replace a public object, even without the PIN.
     pub fn find_proven(session: &Session, name: &KeyName) -> Result<Self, Fault> {
         let key = Self::find(session, name)?;
-        key.sign(session, &rand::random())?;
+        key.sign(session, &crate::crypto::random())?;
         Ok(key)
     }
 
@@ -99,7 +99,7 @@ impl SigningKey {
 
     pub fn disable(&self, session: &Session) -> Result<(), Fault> {
         session.update_attributes(self.private, &[Attribute::Sign(false)])?;
-        match self.sign(session, &rand::random()) {
+        match self.sign(session, &crate::crypto::random()) {
             Err(Fault::Misconfigured(_)) => Ok(()),
             Err(fault) => Err(fault),
             Ok(_) => Err(Fault::Misconfigured(format!(

@@ -54,7 +54,7 @@ pub fn log_in(
     }
     let ticket = Sha256::new_with_prefix(record.salt).chain_update(pin.expose()).finalize();
     if ticket.as_slice().ct_eq(shown_ticket).into() {
-        (record.unanswered, record.unsettled) = (0, false);
+        (record.unanswered, record.verdict_unknown) = (0, false);
     }
     let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
     let pause = record.pause(attempt.follows_wrong_pin);
@@ -68,7 +68,7 @@ pub fn log_in(
     // Recorded first: whatever happens during the call, the next start knows of it.
     let unanswered = record.unanswered;
     record.unanswered = unanswered.saturating_add(1);
-    (record.unsettled, record.attempted_at) = (true, now);
+    (record.verdict_unknown, record.attempted_at) = (true, now);
     file.write(&record)?;
     file.sync()?;
     let outcome = token.log_in(attempt, pin);
@@ -76,7 +76,7 @@ pub fn log_in(
         Ok(()) => record = LoginRecord { salt: record.salt, ..LoginRecord::default() },
         Err(Fault::Pin(_)) => {
             record.rejected.push(mark);
-            (record.unanswered, record.unsettled) = (0, false);
+            (record.unanswered, record.verdict_unknown) = (0, false);
         }
         Err(_) => record.unanswered = unanswered,
     }
@@ -102,7 +102,7 @@ struct LoginRecord {
     /// Logins during which the worker hung or died, since the last verdict on a PIN.
     unanswered: u8,
     /// The latest login ended without a verdict on the PIN.
-    unsettled: bool,
+    verdict_unknown: bool,
     attempted_at: u64,
 }
 
@@ -112,7 +112,7 @@ impl LoginRecord {
     fn pause(&self, token_saw_wrong_pin: bool) -> u64 {
         match self.unanswered {
             4.. => 600,
-            _ if self.unsettled && token_saw_wrong_pin => 600,
+            _ if self.verdict_unknown && token_saw_wrong_pin => 600,
             3 => 60,
             2 => 5,
             _ => 0,
@@ -165,7 +165,7 @@ impl LockedFile {
         let mut bytes = Vec::new();
         let read = (&self.file).take(FILE_LEN as u64).read_to_end(&mut bytes);
         if read.map_err(|error| unusable(&self.path, &error))? == 0 {
-            return Ok(LoginRecord { salt: rand::random(), ..LoginRecord::default() });
+            return Ok(LoginRecord { salt: crate::crypto::random(), ..LoginRecord::default() });
         }
         (bytes.strip_prefix(&[FORMAT]).filter(|_| bytes.len() == FILE_LEN))
             .and_then(|body| postcard::from_bytes(body).ok())

@@ -3,10 +3,10 @@
 //! Its standard input is a socket, from the agent that started it or from systemd (`Accept=yes`).
 //! It serves that one connection and ends when it closes, even in the middle of a call that hangs.
 
+mod capabilities;
 mod exit;
 mod login_record;
 mod service;
-mod survey;
 
 use std::convert::Infallible;
 use std::fs::File;

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use cryptoki::session::Session;
 use parking_lot::Mutex;
 
-use super::{CHECKPOINT_LABEL, WorkerPaths, login_record, survey};
+use super::{CHECKPOINT_LABEL, WorkerPaths, capabilities, login_record};
 use crate::hsm::device::{KeyName, SigningKey, Token, WrappingKey};
 use crate::hsm::error::Fault;
 use crate::hsm::protocol::{self, Reply, Request};
@@ -66,10 +66,10 @@ impl Service {
             Request::CheckpointPublicKey => {
                 self.on_token(|to, session| Ok(to.checkpoint_key(session)?.public_key()))?
             }
-            Request::Survey => {
+            Request::Capabilities => {
                 let to = self.connection()?;
-                let survey = survey::run(&to.token, &to.name, to.mechanism)?;
-                postcard::to_stdvec(&survey).expect("text and numbers always encode")
+                let capabilities = capabilities::run(&to.token, &to.name, to.mechanism)?;
+                postcard::to_stdvec(&capabilities).expect("text and numbers always encode")
             }
         };
         Ok(reply.into())

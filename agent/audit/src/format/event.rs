@@ -1,0 +1,54 @@
+//! Lines other than requests. Like those, each is harmless on a terminal and starts with its time.
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Chain;
+use super::batch::{Payload, SIZE_LIMIT, Span};
+use kesbox_base::inert::inert_json;
+
+/// Faster levels save little time on lines as alike as ours, and cost much space.
+pub const COMPRESSION_LEVEL: i32 = 1;
+
+/// Says that the budget has removed a chain's batches before `first_kept`.
+#[derive(Serialize, Deserialize)]
+pub struct Pruned {
+    pub chain: Chain,
+    pub first_kept: u64,
+    pub removed_bytes: u64,
+    pub budget_bytes: u64,
+}
+
+/// Times are of one width, so that their text sorts as they do.
+pub fn format_time(time: Timestamp) -> String {
+    format!("{time:.6}")
+}
+
+/// Appends a line with the fields of `body`, which must serialise as an object.
+pub fn write_line(out: &mut Vec<u8>, time: Timestamp, event: &str, body: &impl Serialize) {
+    #[derive(Serialize)]
+    struct Line<'a, T> {
+        time: String,
+        event: &'a str,
+        #[serde(flatten)]
+        body: T,
+    }
+    write_json(out, &Line { time: format_time(time), event, body });
+    out.push(b'\n');
+}
+
+/// One event, compressed.
+pub fn pack(time: Timestamp, event: &str, body: &impl Serialize) -> Result<Payload> {
+    let mut line = Vec::new();
+    write_line(&mut line, time, event, body);
+    ensure!(line.len() <= SIZE_LIMIT / 2, "a record of {} bytes is too large", line.len());
+    let frames = zstd::bulk::compress(&line, COMPRESSION_LEVEL)?;
+    Ok(Payload { frames, span: Span::one(time.as_microsecond()) })
+}
+
+/// Appends JSON in which no character can steer a terminal or reorder the text around it.
+pub fn write_json(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) {
+    let json = serde_json::to_string(value).expect("records are maps with string keys");
+    out.extend_from_slice(inert_json(&json).as_bytes());
+}

@@ -1,0 +1,95 @@
+//! The files in `STATE/audit`: for each chain, one head file and its segments.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::tail::HeadFile;
+use super::{Chain, LogId};
+use kesbox_base::files;
+
+const SEGMENT_SUFFIX: &str = ".jsonl.zst";
+
+#[derive(Clone)]
+pub struct Folder(PathBuf);
+
+impl Folder {
+    pub fn of_state(state: &Path) -> Self {
+        Self(state.join("audit"))
+    }
+
+    /// The log in a state folder, or in an audit folder that may have been moved or copied.
+    pub fn find(path: &Path) -> Result<Self> {
+        for folder in [Self::of_state(path), Self(path.to_owned())] {
+            if folder.0.is_dir() && folder.has_trace_of_a_log()? {
+                return Ok(folder);
+            }
+        }
+        bail!("there is no audit log in {}", path.display())
+    }
+
+    /// Starts a log unless there is any trace of one. What is missing from a log is damage.
+    pub fn create_if_absent(&self) -> Result<()> {
+        files::create_private_folder(&self.0)?;
+        let folder = File::open(&self.0).with_context(|| self.unreadable())?;
+        folder.lock().with_context(|| self.unreadable())?;
+        if self.has_trace_of_a_log()? {
+            return Ok(());
+        }
+        let log = LogId(super::random());
+        for chain in Chain::ALL {
+            HeadFile::create(self, chain, log)?;
+        }
+        Ok(File::open(files::folder_of(&self.0))?.sync_all()?)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn head_path(&self, chain: Chain) -> PathBuf {
+        self.0.join(format!("{chain}.head"))
+    }
+
+    /// A segment is named after its first batch.
+    pub fn segment_path(&self, chain: Chain, first_batch: u64) -> PathBuf {
+        self.0.join(format!("{chain}-{first_batch:016}{SEGMENT_SUFFIX}"))
+    }
+
+    /// The first batch of each of a chain's segments, in order.
+    pub fn segments(&self, chain: Chain) -> Result<Vec<u64>> {
+        let prefix = format!("{chain}-");
+        let number_in = |name: &str| -> Option<u64> {
+            name.strip_prefix(&prefix)?.strip_suffix(SEGMENT_SUFFIX)?.parse().ok()
+        };
+        let mut segments = Vec::new();
+        for entry in self.0.read_dir().with_context(|| self.unreadable())? {
+            let name = entry.with_context(|| self.unreadable())?.file_name();
+            segments.extend(name.to_str().and_then(number_in));
+        }
+        segments.sort_unstable();
+        Ok(segments)
+    }
+
+    /// The log that all the chains' head files name.
+    pub fn one_log(&self, mut logs: Vec<LogId>) -> Result<LogId> {
+        logs.dedup();
+        ensure!(logs.len() == 1, "{} mixes the files of different logs", self.0.display());
+        Ok(logs[0])
+    }
+
+    /// The checkpoints' head is written last: without it or a segment, creation was interrupted.
+    fn has_trace_of_a_log(&self) -> Result<bool> {
+        let last_head = self.head_path(Chain::Checkpoints);
+        let mut found = last_head.try_exists().with_context(|| self.unreadable())?;
+        for chain in Chain::ALL {
+            found = found || !self.segments(chain)?.is_empty();
+        }
+        Ok(found)
+    }
+
+    fn unreadable(&self) -> String {
+        format!("cannot read the audit log in {}", self.0.display())
+    }
+}

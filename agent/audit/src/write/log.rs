@@ -1,0 +1,324 @@
+//! The server's handle on its audit log.
+
+use std::fs::{File, TryLockError};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use futures_util::Stream;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use super::appender::Appender;
+use super::change_log::ChangeLog;
+use super::checkpointer::{CheckpointSigner, Checkpointer};
+use super::flusher::{Flusher, TICK};
+use super::recorder::{Intake, Recorder};
+use super::retention::{BoundedChain, SMALLEST_BUDGET, Usage};
+use crate::format::folder::Folder;
+use crate::format::{Chain, PerChain, Position};
+use kesbox_base::files::{self, MIB};
+
+/// Well within the stretch of unsigned records that `verify` accepts.
+const LONGEST_CHECKPOINT_INTERVAL: Duration = Duration::from_mins(5);
+/// How long shutdown waits for the disk, and then for the HSM.
+const LAST_FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
+const LAST_CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AuditSettings {
+    /// The bytes that request records and checkpoints may take on disk.
+    pub budget: u64,
+    pub checkpoint_interval: Duration,
+}
+
+impl AuditSettings {
+    pub fn checked(self) -> Result<Self> {
+        ensure!(self.budget >= SMALLEST_BUDGET, "audit.budget must be 1MiB or more");
+        ensure!(
+            self.checkpoint_interval <= LONGEST_CHECKPOINT_INTERVAL,
+            "audit.checkpoint must be 5m or less"
+        );
+        Ok(self)
+    }
+}
+
+impl Default for AuditSettings {
+    fn default() -> Self {
+        Self { budget: 1024 * MIB, checkpoint_interval: Duration::from_secs(10) }
+    }
+}
+
+/// For status and metrics. Counters start at zero with the process.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct AuditStatus {
+    /// Why the log cannot be written, while the node refuses requests for that reason.
+    pub fault: Option<String>,
+    /// Requests with a line of their own, and those that became counts.
+    pub recorded: u64,
+    pub counted: u64,
+    /// What counts against the budget, which the chain of changes does not.
+    pub used_bytes: u64,
+    #[serde(default)]
+    pub changes_bytes: u64,
+    /// The budget in force: less than the configured one on a small disk.
+    pub budget_bytes: u64,
+    pub pruned_bytes: u64,
+    /// How far back the requests of known identities reach.
+    pub oldest_request: Option<Timestamp>,
+    pub last_checkpoint: Option<Timestamp>,
+    /// Why the latest attempt at a checkpoint failed.
+    pub checkpoint_fault: Option<String>,
+    pub subscribers: usize,
+    pub lines_streamed: u64,
+}
+
+#[derive(Clone)]
+pub struct AuditLog(Arc<Inner>);
+
+struct Inner {
+    intake: Arc<Intake>,
+    chains: Arc<Chains>,
+    changes: ChangeLog,
+    signing: Arc<Mutex<Signing>>,
+    ticker: JoinHandle<()>,
+    closing: Mutex<Option<JoinHandle<Result<()>>>>,
+}
+
+#[derive(Clone, Default)]
+struct Signing {
+    last: Option<Timestamp>,
+    fault: Option<String>,
+}
+
+impl AuditLog {
+    /// Opens or starts the log, and claims the state folder for this server. Call it within the
+    /// runtime that is to run its timers.
+    pub fn open(
+        state: &Path,
+        settings: AuditSettings,
+        signer: impl CheckpointSigner,
+    ) -> Result<Self> {
+        let claim = claim(state)?;
+        let changes = ChangeLog::open(state)?;
+        let chains = Arc::new(Chains::open(state, &changes, settings.budget, claim)?);
+        let intake = Arc::new(Intake::default());
+
+        let flusher = Flusher::start(intake.clone(), chains.clone())?;
+        let (report, flushed) = oneshot::channel();
+        std::thread::Builder::new()
+            .name("audit-requests".into())
+            .spawn(move || report.send(flusher.run()))?;
+
+        let signing = Arc::<Mutex<Signing>>::default();
+        let checkpointer = Checkpointer::new(signer, chains.clone());
+        let interval = settings.checkpoint_interval;
+        let closing = tokio::spawn(keep_signing(checkpointer, interval, signing.clone(), flushed));
+        let ticker = tokio::spawn(keep_ticking(intake.clone()));
+        let closing = Mutex::new(Some(closing));
+        Ok(Self(Arc::new(Inner { intake, chains, changes, signing, ticker, closing })))
+    }
+
+    pub fn recorder(&self) -> Recorder {
+        self.0.intake.recorder()
+    }
+
+    pub fn changes(&self) -> &ChangeLog {
+        &self.0.changes
+    }
+
+    /// While this is false the server must refuse requests, with status 503.
+    pub fn is_writable(&self) -> bool {
+        self.0.intake.backlog.is_writable()
+    }
+
+    /// Requests from now on as KES's lines, or `None` if there are too many subscribers.
+    pub fn subscribe(&self) -> Option<impl Stream<Item = Bytes> + Send + use<>> {
+        self.0.intake.subscribers.subscribe()
+    }
+
+    /// The bytes that the pruned chains may still grow by.
+    pub fn unused_budget(&self) -> u64 {
+        let usage = self.0.chains.total_usage();
+        usage.limit.saturating_sub(usage.bytes)
+    }
+
+    pub fn status(&self) -> AuditStatus {
+        let Inner { intake, chains, signing, .. } = &*self.0;
+        let usage = chains.total_usage();
+        let signing = signing.lock().clone();
+        AuditStatus {
+            fault: intake.backlog.fault(),
+            recorded: intake.recorded.load(Relaxed),
+            counted: intake.counted.load(Relaxed),
+            used_bytes: usage.bytes,
+            changes_bytes: self.0.changes.size(),
+            budget_bytes: usage.limit,
+            pruned_bytes: usage.pruned_bytes,
+            oldest_request: usage.oldest,
+            last_checkpoint: signing.last,
+            checkpoint_fault: signing.fault,
+            subscribers: intake.subscribers.count(),
+            lines_streamed: intake.subscribers.lines_sent.load(Relaxed),
+        }
+    }
+
+    /// Writes what is left and has it signed. Call it after the last request, while the HSM is
+    /// still there. An error means that records have been lost.
+    pub async fn shutdown(&self) -> Result<()> {
+        self.0.stop();
+        let Some(closing) = self.0.closing.lock().take() else { return Ok(()) };
+        let closed = timeout(LAST_FLUSH_TIMEOUT + LAST_CHECKPOINT_TIMEOUT, closing).await;
+        closed
+            .context("the disk has stalled")
+            .and_then(|joined| joined?)
+            .context("the last requests are missing from the audit log")
+    }
+}
+
+impl Inner {
+    fn stop(&self) {
+        self.intake.backlog.stop();
+        self.intake.subscribers.close();
+        self.ticker.abort();
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// The open chains. The state folder stays claimed for as long as anything can write to them.
+pub struct Chains {
+    changes: Arc<Appender>,
+    requests: BoundedChain,
+    strangers: BoundedChain,
+    checkpoints: BoundedChain,
+    claim: File,
+}
+
+impl Chains {
+    fn open(state: &Path, changes: &ChangeLog, budget: u64, claim: File) -> Result<Self> {
+        let folder = Folder::of_state(state);
+        let open = |chain, percent| BoundedChain::open(&folder, chain, budget, percent);
+        let requests = open(Chain::Requests, 90)?;
+        let strangers = open(Chain::Strangers, 9)?;
+        let checkpoints = open(Chain::Checkpoints, 1)?;
+        let changes = changes.appender.clone();
+        let appenders = [&*changes, &requests.appender, &strangers.appender, &checkpoints.appender];
+        folder.one_log(appenders.map(|appender| appender.log).to_vec())?;
+        Ok(Self { changes, requests, strangers, checkpoints, claim })
+    }
+
+    pub fn bounded(&self, chain: Chain) -> &BoundedChain {
+        match chain {
+            Chain::Requests => &self.requests,
+            Chain::Strangers => &self.strangers,
+            Chain::Checkpoints => &self.checkpoints,
+            Chain::Changes => unreachable!("changes are never pruned"),
+        }
+    }
+
+    pub fn position(&self) -> Result<Position> {
+        let heads = PerChain::try_from_fn(|chain| match chain {
+            Chain::Changes => self.changes.head(),
+            _ => self.bounded(chain).appender.head(),
+        })?;
+        Ok(Position { log: self.changes.log, heads })
+    }
+
+    pub fn total_usage(&self) -> Usage {
+        let mut total = self.requests.usage();
+        for usage in [self.strangers.usage(), self.checkpoints.usage()] {
+            total.bytes += usage.bytes;
+            total.limit += usage.limit;
+            total.pruned_bytes += usage.pruned_bytes;
+        }
+        total
+    }
+}
+
+impl Drop for Chains {
+    fn drop(&mut self) {
+        // Closing is not enough while a child process that is just starting shares the file.
+        let _ = self.claim.unlock();
+    }
+}
+
+/// Locks the folder itself: a lock file could be deleted, or need space on a full disk.
+fn claim(state: &Path) -> Result<File> {
+    files::create_private_folder(state)?;
+    let failure = || format!("cannot lock {}", state.display());
+    let folder = File::open(state).with_context(failure)?;
+    match folder.try_lock() {
+        Ok(()) => Ok(folder),
+        Err(TryLockError::WouldBlock) => bail!(
+            "another kesbox server is using the state folder {}; give each server its own",
+            state.display()
+        ),
+        Err(TryLockError::Error(error)) => Err(error).with_context(failure),
+    }
+}
+
+async fn keep_ticking(intake: Arc<Intake>) {
+    let mut reported = None;
+    let mut ticks = tokio::time::interval(TICK);
+    loop {
+        ticks.tick().await;
+        intake.tick(TICK);
+        // Asking is also what notices a stalled disk.
+        let fault = intake.backlog.fault();
+        match (&reported, &fault) {
+            (None, Some(fault)) => {
+                tracing::error!("refusing requests until the audit log can be written: {fault}");
+            }
+            (Some(_), None) => tracing::info!("the audit log can be written again"),
+            _ => {}
+        }
+        reported = fault;
+    }
+}
+
+/// Signs at intervals, and once more when the flusher has finished, whose result it returns.
+async fn keep_signing(
+    mut checkpointer: Checkpointer<impl CheckpointSigner>,
+    interval: Duration,
+    signing: Arc<Mutex<Signing>>,
+    flushed: oneshot::Receiver<Result<()>>,
+) -> Result<()> {
+    let mut sign = async || {
+        let result = checkpointer.sign_news().await;
+        let mut signing = signing.lock();
+        match result {
+            Ok(time) => *signing = Signing { last: time.or(signing.last), fault: None },
+            Err(error) => {
+                if signing.fault.replace(format!("{error:#}")).is_none() {
+                    tracing::warn!("audit checkpoints are delayed: {error:#}");
+                }
+            }
+        }
+    };
+    let at_intervals = async {
+        loop {
+            sign().await;
+            sleep(interval).await;
+        }
+    };
+    let flushed = tokio::select! {
+        flushed = flushed => flushed?,
+        () = at_intervals => unreachable!("it loops for ever"),
+    };
+    if timeout(LAST_CHECKPOINT_TIMEOUT, sign()).await.is_err() {
+        tracing::warn!("the end of the audit log stays unsigned until the next start");
+    }
+    flushed
+}

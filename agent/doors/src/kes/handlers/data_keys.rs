@@ -1,0 +1,79 @@
+//! The busy routes.
+
+use kesbox_node::gate::{Pass, op};
+
+use crate::kes::call::Call;
+use crate::kes::error::{ApiError, Result};
+use crate::kes::fields::{self, Binary, BulkError};
+use crate::kes::reply::{self, BinaryArray};
+
+pub(super) async fn generate(pass: Pass<'_, op::KeyGenerate>, call: &mut Call<'_>) -> Result {
+    let [Binary(context)] = object(&call.read_optional_body().await?, ["context"])?;
+    let mut json = Vec::new();
+    pass.generate(&context, |key, sealed| json = reply::binary_json(&data_key(key, sealed)))
+        .await?;
+    Ok(reply::typed(reply::JSON, json))
+}
+
+pub(super) async fn decrypt(pass: Pass<'_, op::KeyDecrypt>, call: &mut Call<'_>) -> Result {
+    let [Binary(ciphertext), Binary(context)] = object(&call.read_body().await?, SEALED)?;
+    Ok(reply::binary(&[("plaintext", &pass.decrypt(&ciphertext, &context).await?)]))
+}
+
+pub(super) async fn encrypt(pass: Pass<'_, op::KeyEncrypt>, call: &mut Call<'_>) -> Result {
+    let [Binary(plaintext), Binary(context)] =
+        object(&call.read_body().await?, ["plaintext", "context"])?;
+    Ok(reply::binary(&[("ciphertext", &pass.encrypt(&plaintext, &context).await?)]))
+}
+
+pub(super) async fn hmac(pass: Pass<'_, op::KeyHmac>, call: &mut Call<'_>) -> Result {
+    let [Binary(message)] = object(&call.read_body().await?, ["message"])?;
+    Ok(reply::binary(&[("hmac", &pass.hmac(&message).await?)]))
+}
+
+pub(super) async fn rewrap(pass: Pass<'_, op::KeyRewrap>, call: &mut Call<'_>) -> Result {
+    let [Binary(ciphertext), Binary(context)] = object(&call.read_body().await?, SEALED)?;
+    Ok(reply::binary(&[("ciphertext", &pass.rewrap(&ciphertext, &context).await?)]))
+}
+
+pub(super) async fn generate_each(
+    pass: Pass<'_, op::KeyBulkGenerate>,
+    call: &mut Call<'_>,
+) -> Result {
+    let items = array(&call.read_body().await?, ["context"], "too many contexts")?;
+    let (contexts, mut replies) = (items.iter().map(|[context]| &*context.0), BinaryArray::new());
+    pass.generate_each(contexts, |key, sealed| replies.push(&data_key(key, sealed))).await?;
+    Ok(replies.finish())
+}
+
+pub(super) async fn decrypt_each(
+    pass: Pass<'_, op::KeyBulkDecrypt>,
+    call: &mut Call<'_>,
+) -> Result {
+    let items = array(&call.read_body().await?, SEALED, "too many ciphertexts")?;
+    let items = items.iter().map(|[ciphertext, context]| (&*ciphertext.0, &*context.0));
+    let mut replies = BinaryArray::new();
+    pass.decrypt_each(items, |plaintext| replies.push(&[("plaintext", plaintext)])).await?;
+    Ok(replies.finish())
+}
+
+const SEALED: [&str; 2] = ["ciphertext", "context"];
+
+fn data_key<'a>(plaintext: &'a [u8], ciphertext: &'a [u8]) -> [(&'static str, &'a [u8]); 2] {
+    [("plaintext", plaintext), ("ciphertext", ciphertext)]
+}
+
+fn object<const N: usize>(body: &[u8], names: [&str; N]) -> Result<[Binary; N], ApiError> {
+    fields::object(body, names).ok_or(ApiError::BAD_BODY)
+}
+
+fn array<const N: usize>(
+    body: &[u8],
+    names: [&str; N],
+    too_many: &'static str,
+) -> Result<Vec<[Binary; N]>, ApiError> {
+    fields::array(body, names).map_err(|error| match error {
+        BulkError::Malformed => ApiError::BAD_BODY,
+        BulkError::TooMany => ApiError::bad_request(too_many),
+    })
+}

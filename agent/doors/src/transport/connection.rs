@@ -1,0 +1,135 @@
+//! The life of one connection: handshake, admission, service, and its end.
+
+use std::cell::Cell;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use kesbox_policy::Identity;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::server::TlsStream;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::admission::Holder;
+use super::cores::{Arrival, Core};
+use super::socket::Socket;
+use super::{http1, http2};
+use kesbox_node::gate::Caller;
+use kesbox_node::tls;
+
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// A connection that starts no request for one to two of these is closed.
+const IDLE_TIME: Duration = Duration::from_secs(90);
+/// How long requests in progress get to finish when their connection is to close.
+const DRAIN_TIME: Duration = Duration::from_secs(15);
+
+pub(crate) struct Connection {
+    pub(crate) core: Rc<Core>,
+    pub(crate) caller: Caller,
+    /// Set by each request, cleared by the idle check.
+    pub(crate) was_used: Cell<bool>,
+    /// A log stream holds a clone, and so keeps a quiet connection open.
+    pub(crate) streams: Arc<()>,
+    /// Whether the rules named this identity when it connected.
+    pub(super) is_known: bool,
+}
+
+pub(super) async fn serve(core: Rc<Core>, arrival: Arrival) {
+    let address = arrival.address.ip().to_canonical();
+    if let Err(error) = establish_and_serve(core.clone(), arrival, address).await {
+        core.gate.metrics().count_failed_connection();
+        if core.gate.node().log_limit.allows() {
+            tracing::info!(req.ip = %address, "connection refused: {error:#}");
+        }
+    }
+}
+
+async fn establish_and_serve(core: Rc<Core>, arrival: Arrival, address: IpAddr) -> Result<()> {
+    let node = core.gate.node().clone();
+    let Arrival { tcp, mut seat, .. } = arrival;
+    // Boxed so that an idle connection does not carry the handshake's state.
+    let handshake = Box::pin(timeout(HANDSHAKE_TIME, handshake(&core, tcp)));
+    let established = tokio::select! {
+        established = handshake => established.context("the TLS handshake took too long")??,
+        () = seat.evicted() => bail!("too many TLS handshakes are in progress"),
+        () = node.stopping.cancelled() => None,
+    };
+    drop(seat);
+    let Some((mut stream, identity)) = established else { return Ok(()) };
+
+    let known = identity.filter(|identity| node.knows(identity));
+    let mut seat = core.admission.admit(known.map_or(Holder::Stranger(address), Holder::Client))?;
+    let _counted = core.gate.metrics().open_connection();
+    let is_known = known.is_some();
+    stream.get_mut().0.may_read_ahead = is_known;
+    let connection = Rc::new(Connection {
+        core,
+        caller: Caller::new(identity, address),
+        was_used: Cell::new(false),
+        streams: Arc::default(),
+        is_known,
+    });
+
+    // The protocol has a task of its own, so that a request wakes none of the waits below.
+    let (close, closing) = oneshot::channel();
+    let mut protocol = AbortOnDropHandle::new(match stream.get_ref().1.alpn_protocol() {
+        Some(tls::HTTP2) => {
+            tokio::task::spawn_local(http2::serve(connection.clone(), stream, closing))
+        }
+        _ => tokio::task::spawn_local(http1::serve(connection.clone(), stream, closing)),
+    });
+    tokio::select! {
+        _ = &mut protocol => return Ok(()),
+        () = seat.evicted() => return Ok(()),
+        () = connection.idle() => {}
+        () = node.stopping.cancelled() => {}
+    }
+    let _ = close.send(());
+    let _ = timeout(if is_known { DRAIN_TIME } else { Duration::from_secs(1) }, protocol).await;
+    Ok(())
+}
+
+type Established = (TlsStream<Socket>, Option<Identity>);
+
+/// Gives nothing for a peer that leaves without a word, as load balancers' checks do.
+async fn handshake(core: &Core, tcp: std::net::TcpStream) -> Result<Option<Established>> {
+    let mut tcp = TcpStream::from_std(tcp)?;
+    tcp.set_nodelay(true)?;
+    let mut first = [0];
+    if tcp.peek(&mut first).await.unwrap_or(0) == 0 {
+        return Ok(None);
+    }
+    if first[0].is_ascii_uppercase() {
+        tcp.write_all(CLEARTEXT_REPLY).await?;
+        close_after_reply(&mut tcp).await;
+        bail!("the client used http:// instead of https://");
+    }
+    let acceptor = core.gate.node().acceptor();
+    Ok(Some(acceptor.accept(Socket::new(tcp)).await.context("the TLS handshake failed")?))
+}
+
+const CLEARTEXT_REPLY: &[u8] = b"HTTP/1.1 400 Bad Request\r\nContent-Type: text/plain\r\n\
+    Content-Length: 29\r\nConnection: close\r\n\r\nThis port serves HTTPS only.\n";
+
+/// Closing with input unread resets the connection, which can destroy the reply on its way.
+pub(super) async fn close_after_reply(tcp: &mut TcpStream) {
+    let _ = tcp.shutdown().await;
+    let (mut unread, mut sink) = (tcp.take(16 << 20), tokio::io::sink());
+    let _ = timeout(Duration::from_secs(1), tokio::io::copy(&mut unread, &mut sink)).await;
+}
+
+impl Connection {
+    async fn idle(&self) {
+        loop {
+            sleep(IDLE_TIME).await;
+            if !self.was_used.take() && Arc::strong_count(&self.streams) == 1 {
+                return;
+            }
+        }
+    }
+}

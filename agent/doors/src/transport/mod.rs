@@ -1,0 +1,19 @@
+//! From a TCP connection to requests: admission, the handshake, HTTP/1.1 and HTTP/2.
+
+mod admission;
+mod body;
+mod connection;
+mod cores;
+mod fair_limit;
+mod http1;
+mod http2;
+mod repoll;
+mod socket;
+
+pub(super) use body::RequestBody;
+pub(super) use connection::Connection;
+pub use cores::Cores;
+pub use fair_limit::FairLimit;
+
+/// The most bytes of request line and headers.
+const HEADER_LIMIT: usize = 16 * 1024;

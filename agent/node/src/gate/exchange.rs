@@ -1,0 +1,242 @@
+//! One request, from its arrival to its audit record.
+
+use std::cell::Cell;
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use http::Response;
+use kesbox_audit::{Client, Recorder, RequestRecord};
+use kesbox_base::inert::excerpt;
+use kesbox_keystore::Moment;
+use kesbox_policy::{Identity, Operation, Permit, Rates, Request, Rules};
+
+use crate::Node;
+use crate::failure::{Failure, Result};
+use crate::request_metrics::CoreMetrics;
+use crate::routes::route;
+use crate::shares::Lane;
+use crate::verdict::Grounds;
+
+/// Recorded when the client leaves before the reply is ready.
+const ABANDONED: u16 = 499;
+
+/// One core's way in. Each has its own audit buffer and counters.
+pub struct Gate {
+    pub(super) node: Arc<Node>,
+    recorder: Recorder,
+    metrics: Arc<CoreMetrics>,
+}
+
+/// Who is at the other end of a connection.
+pub struct Caller {
+    /// `None` for a probe that has no certificate.
+    pub(super) identity: Option<Identity>,
+    pub(super) address: IpAddr,
+    pub(super) has_tried_rescue: Cell<bool>,
+    for_audit: Client,
+}
+
+/// Audits and counts its request when dropped, so that no way out can skip that.
+pub struct Exchange<'a> {
+    pub(super) gate: &'a Gate,
+    pub(super) caller: &'a Caller,
+    pub(super) method: &'a str,
+    pub(super) path: &'a str,
+    pub(super) started: Moment,
+    request: Option<Request<'a>>,
+    /// The lease and the rules at arrival, and what those rules allow.
+    lease_end: Moment,
+    rules: &'a Arc<Rules>,
+    permit: Option<Permit<'a>>,
+    is_permit_used: Cell<bool>,
+    /// Takes the permit's place in the record.
+    later: Cell<Option<Box<Grounds>>>,
+    status: Cell<u16>,
+}
+
+impl Caller {
+    pub fn new(identity: Option<Identity>, address: IpAddr) -> Self {
+        let for_audit = Client::new(identity, address);
+        Self { identity, address, has_tried_rescue: false.into(), for_audit }
+    }
+}
+
+impl Gate {
+    /// One for each core.
+    pub fn all_of(node: &Arc<Node>) -> Vec<Self> {
+        let gate = |metrics: &Arc<CoreMetrics>| Self {
+            node: node.clone(),
+            recorder: node.audit.recorder(),
+            metrics: metrics.clone(),
+        };
+        node.metrics.cores().iter().map(gate).collect()
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    pub fn metrics(&self) -> &Arc<CoreMetrics> {
+        &self.metrics
+    }
+
+    /// Lets `answer` serve one request, and records it. `path` is KES's, without escapes, whatever
+    /// the door: it is what the rules judge, what names the key, and what the record holds.
+    pub async fn serve<Body>(
+        &self,
+        caller: &Caller,
+        method: &str,
+        path: &str,
+        answer: impl AsyncFnOnce(&Exchange) -> Response<Body>,
+    ) -> Response<Body> {
+        self.metrics.begin_request();
+        let (started, lease_end) = (Moment::now(), self.node.rule_source.lease.end());
+        let rules = self.node.rules.load();
+        let request = Request::parse(path);
+        let asked = caller.identity.as_ref().zip(request.as_ref());
+        let exchange = Exchange {
+            gate: self,
+            caller,
+            method,
+            path,
+            started,
+            request,
+            lease_end,
+            rules: &rules,
+            permit: asked.and_then(|(identity, request)| rules.check(identity, request).ok()),
+            is_permit_used: false.into(),
+            later: None.into(),
+            status: ABANDONED.into(),
+        };
+        let response = answer(&exchange).await;
+        exchange.status.set(response.status().as_u16());
+        response
+    }
+}
+
+impl<'a> Exchange<'a> {
+    /// `None` if the path names no operation.
+    pub fn request(&self) -> Option<Request<'a>> {
+        self.request
+    }
+
+    /// How much longer the request may take.
+    pub fn time_left(&self) -> Duration {
+        let api = &self.gate.node.settings.load().api;
+        let timeout = self.request.map(|request| api.of(request.operation()).timeout);
+        timeout.unwrap_or_default().saturating_sub(self.started.elapsed())
+    }
+
+    /// Tells the operator more about a failure than the caller is told.
+    pub fn log_error(&self, error: impl Display) {
+        self.log(|method, path, ip, identity| {
+            tracing::error!(
+                { req.method = method, req.path = path, req.ip = ip, req.identity = identity },
+                "{error}"
+            );
+        });
+    }
+
+    /// The checks that come before the name's. They run in KES's order.
+    #[inline]
+    pub(super) async fn admit(&self, request: &Request<'_>) -> Result<()> {
+        let (node, operation) = (&self.gate.node, request.operation());
+        // The two routes that say why a node refuses are the only ones to outlive its audit log.
+        let explains = matches!(operation, Operation::NodeStatus | Operation::NodeMetrics);
+        if !node.audit.is_writable() && !explains {
+            return Err(Failure::Unaudited(None));
+        }
+        if route(operation).may_be_open && node.settings.load().api.of(operation).is_open {
+            self.decided_by(Rules::OPEN_ROUTE);
+            return Ok(());
+        }
+        let rates = match self.permit {
+            Some(permit) if self.started < self.lease_end => {
+                self.is_permit_used.set(true);
+                permit.rates()
+            }
+            _ => Box::pin(self.judge()).await?,
+        };
+        match self.caller.identity.zip(rates.requests) {
+            Some((identity, rate)) => node.shares.spend(identity, Lane::Requests, rate),
+            None => Ok(()),
+        }
+    }
+
+    /// For the moment of use. A slow body or a pause may have outlasted the rules or the lease.
+    #[inline]
+    pub(super) async fn confirm(&self) -> Result<Rates> {
+        let is_same = Arc::ptr_eq(self.rules, &self.gate.node.rules.load());
+        match self.permit {
+            Some(permit) if is_same && Moment::now() < self.lease_end => Ok(permit.rates()),
+            _ => Box::pin(self.judge()).await,
+        }
+    }
+
+    pub(super) fn decided_by(&self, rule: &str) {
+        let rules = self.gate.node.rules.load_full();
+        self.later.set(Some(Grounds { rule: rule.to_owned(), rules }.into()));
+    }
+
+    /// Puts a decision on record, and a refusal in the console log too.
+    pub(super) fn conclude<T>(&self, outcome: Result<T>, grounds: Grounds) -> Result<T> {
+        let is_push = self.request.is_some_and(|asked| asked.operation() == Operation::BundlePush);
+        // A refused push may yet be a rescue.
+        if matches!(outcome, Err(Failure::Prohibited)) && !is_push {
+            self.log(|method, path, ip, identity| {
+                tracing::warn!(
+                    req.method = method,
+                    req.path = path,
+                    req.ip = ip,
+                    req.identity = identity,
+                    rule = grounds.rule,
+                    "prohibited by policy"
+                );
+            });
+        }
+        self.later.set(Some(grounds.into()));
+        outcome
+    }
+
+    async fn judge(&self) -> Result<Rates> {
+        let identity = self.caller.identity.as_ref().ok_or(Failure::NoCertificate)?;
+        let request = self.request.as_ref().ok_or(Failure::Prohibited)?;
+        let (outcome, grounds) = self.gate.node.judge(identity, request, 0).await;
+        self.conclude(outcome, grounds)
+    }
+
+    fn log(&self, line: impl FnOnce(&str, &str, &str, &str)) {
+        if self.gate.node.log_limit.allows() {
+            let identity = self.caller.identity.map(|id| id.to_string()).unwrap_or_default();
+            let address = self.caller.address.to_string();
+            line(&excerpt(self.method), &excerpt(self.path), &address, &identity);
+        }
+    }
+}
+
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        let (duration, status, later) =
+            (self.started.elapsed(), self.status.get(), self.later.take());
+        let (rule, rules) = match (&later, self.permit) {
+            (Some(grounds), _) => (&*grounds.rule, &grounds.rules),
+            (None, Some(permit)) if self.is_permit_used.get() => (permit.rule(), self.rules),
+            (None, _) => ("", self.rules),
+        };
+        let operation = self.request.map(|request| request.operation());
+        self.gate.metrics.end_request(operation, status, duration);
+        self.gate.recorder.record(&RequestRecord {
+            time: SystemTime::now() - duration,
+            client: &self.caller.for_audit,
+            known: self.caller.identity.is_some_and(|identity| rules.knows(&identity)),
+            method: self.method,
+            path: self.path,
+            status,
+            duration,
+            rule,
+            bundle: rules.bundle(),
+        });
+    }
+}

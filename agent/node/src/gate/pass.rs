@@ -1,0 +1,102 @@
+//! The proof that the gate has allowed a request, with one type for each operation.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use kesbox_policy::{Identity, Operation, Request};
+
+use super::exchange::Exchange;
+use crate::Node;
+use crate::failure::{Failure, Result};
+
+/// Lets its holder perform `Op` once, on the name that was judged and will be recorded.
+#[must_use]
+pub struct Pass<'a, Op> {
+    pub(super) exchange: &'a Exchange<'a>,
+    /// The key's or policy's name, the identity, or the listing pattern. It is valid.
+    pub(super) name: &'a str,
+    operation: PhantomData<Op>,
+}
+
+macro_rules! passes {
+    ($($name:ident)*) => {
+        /// The operations as types.
+        pub mod op {
+            $(pub struct $name;)*
+            /// A push that the rules refuse, and that the pushed bundle may itself permit.
+            pub struct Rescue;
+        }
+
+        /// A door matches on this, so an operation that it leaves out does not compile.
+        pub enum Allowed<'a> {
+            $($name(Pass<'a, op::$name>),)*
+            Rescue(Pass<'a, op::Rescue>),
+        }
+
+        impl<'a> Allowed<'a> {
+            #[inline]
+            fn of(exchange: &'a Exchange<'a>, request: Request<'a>) -> Self {
+                match request.operation() {
+                    $(Operation::$name => Self::$name(Pass::new(exchange, request)),)*
+                }
+            }
+        }
+    };
+}
+
+passes! {
+    KeyGenerate KeyDecrypt KeyEncrypt KeyHmac KeyDescribe KeyCreate KeyImport KeyList KeyDelete
+    KeyBulkGenerate KeyBulkDecrypt KeyRewrap KeyRotate KeyRestore KeyPurge KeyVersions Version
+    Ready Status Api Metrics AuditLog ErrorLog PolicyDescribe PolicyRead PolicyList
+    IdentityDescribe IdentityList IdentitySelf IdentityBlock BundlePush BundleActive NodeStatus
+    NodeMetrics OpenApi
+}
+
+impl Exchange<'_> {
+    /// Checks the audit log, the lease, the rules, the caller's rate and the name.
+    #[inline]
+    pub async fn allow(&self) -> Result<Allowed<'_>> {
+        let request = self.request().ok_or(Failure::Prohibited)?;
+        match self.admit(&request).await {
+            Ok(()) if request.has_valid_argument() => Ok(Allowed::of(self, request)),
+            Ok(()) => Err(Failure::InvalidName),
+            Err(Failure::Prohibited | Failure::NoRules(_))
+                if request.operation() == Operation::BundlePush =>
+            {
+                Ok(Allowed::Rescue(Pass::new(self, request)))
+            }
+            Err(failure) => Err(failure),
+        }
+    }
+}
+
+impl<'a, Op> Pass<'a, Op> {
+    fn new(exchange: &'a Exchange<'a>, request: Request<'a>) -> Self {
+        Self { exchange, name: request.argument(), operation: PhantomData }
+    }
+
+    pub fn name(&self) -> &'a str {
+        self.name
+    }
+
+    /// Only a route that is open to probes can lack one.
+    pub fn identity(&self) -> Result<Identity> {
+        self.exchange.caller.identity.ok_or(Failure::NoCertificate)
+    }
+
+    pub fn named_identity(&self) -> Option<Identity> {
+        self.exchange.request()?.argument_as_identity()
+    }
+
+    pub(super) fn node(&self) -> &'a Arc<Node> {
+        &self.exchange.gate.node
+    }
+
+    /// Runs a change to its end even if the client leaves.
+    pub(super) async fn detach<T: Send + 'static>(
+        &self,
+        change: impl Future<Output = T> + Send + 'static,
+    ) -> Result<T> {
+        self.node().control.spawn(change).await.map_err(|_| Failure::Stopping)
+    }
+}

@@ -1,0 +1,106 @@
+//! What a node says of itself: whether it is ready, and each fault under its own name.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use kesbox_base::files::MIB;
+use kesbox_keystore::{KeyError, Moment, Status, StoreError};
+
+use crate::failure::{Failure, Result};
+use crate::status::{DiskStatus, Fault, Faults, HsmStatus, NodeStatus, StoreStatus};
+use crate::{Node, VERSION};
+
+impl Node {
+    /// Asks the store now, and renews the lease if it has ended.
+    pub(crate) async fn readiness(&self) -> Result<()> {
+        if self.stopping.is_cancelled() {
+            return Err(Failure::Stopping);
+        }
+        if !self.audit.is_writable() {
+            return Err(Failure::Unaudited(None));
+        }
+        self.keystore.ready().await?;
+        let source = &self.rule_source;
+        let has_lease = Moment::now() < source.lease.end() || source.renew().await.is_ok();
+        let unconfirmed = || (!has_lease).then(|| "the rules are not confirmed yet".to_owned());
+        let fault = source.not_serving().or_else(unconfirmed).or(source.report().reverify().err());
+        fault.map_or(Ok(()), |why| Err(Failure::NoRules(Some(anyhow!(why)))))
+    }
+
+    /// What keeps the node from serving in full, going by its latest checks.
+    pub(crate) fn known_fault(&self) -> Option<String> {
+        let keys = self.keystore.status();
+        let of_keys = keys.store.err().or(keys.hsm.err()).map(|error| error.to_string());
+        self.audit.status().fault.or(of_keys).or_else(|| self.rule_source.not_serving())
+    }
+
+    /// How long warm keys would still be served if no check passed from now on.
+    pub(crate) fn lease_left(&self) -> Duration {
+        self.keystore.status().lease_left.min(self.rule_source.lease.end().since(Moment::now()))
+    }
+
+    /// Records of changes are never pruned. Once they are much of what fills the disk, they stop
+    /// short of the room that records of requests may yet need, or every request would be refused.
+    pub(crate) fn has_room_for_changes(&self) -> bool {
+        self.disks.state().is_none_or(|disk| {
+            let margin = (disk.size_bytes / 8).min(64 * MIB);
+            disk.free_bytes >= self.audit.unused_budget() + margin
+                || disk.free_bytes >= 8 * self.audit.changes().size()
+        })
+    }
+
+    pub(crate) fn status(&self, not_ready: Option<String>) -> NodeStatus {
+        let (keys, disks, acceptor) =
+            (self.keystore.status(), self.disks.measure(), self.acceptor());
+        let mut faults = Fault::of_storage(&keys, &disks);
+        if !self.has_room_for_changes() {
+            faults.insert(Fault::NoRoomForChanges, Failure::NoRoom.to_string());
+        }
+        NodeStatus {
+            version: VERSION.to_owned(),
+            started_at: self.started_at,
+            not_ready,
+            reload_fault: self.reload_fault.lock().clone(),
+            faults: faults.into_iter().map(|(fault, why)| (fault.name().into(), why)).collect(),
+            hsm: HsmStatus {
+                fault: keys.hsm.err().map(|error| error.to_string()),
+                rewrapping: keys.rewrapping,
+                lease_seconds: self.lease_left().as_secs(),
+                cached_keys: keys.cached_keys as u64,
+            },
+            store: StoreStatus {
+                id: keys.store_id,
+                fault: keys.store.err().map(|error| error.to_string()),
+                went_back: keys.went_back,
+                versions_in_no_backup: keys.versions_in_no_backup,
+                last_backup: keys.last_backup,
+                recovery_key: keys.recovery.map(|recovery| recovery.fingerprint().to_string()),
+            },
+            disks,
+            bundles: self.rule_source.report().status().cloned(),
+            audit: self.audit.status(),
+            certificate_expiry: acceptor.expiry,
+            ca_expiry: acceptor.ca_expiry,
+        }
+    }
+}
+
+impl Fault {
+    /// Those of the store, the node's memory of it, and the disks.
+    pub fn of_storage(keys: &Status, disks: &[DiskStatus]) -> Faults {
+        let hung = |error: &&KeyError| matches!(error, KeyError::Store(StoreError::Hung(_)));
+        let of_store =
+            keys.store.as_ref().err().filter(hung).into_iter().chain(keys.writes.as_ref().err());
+        let of_store = of_store.map(|error| match error {
+            KeyError::Store(StoreError::Hung(_)) => (Self::StoreHung, error.to_string()),
+            KeyError::Store(StoreError::Full(_)) => (Self::StoreFull, error.to_string()),
+            KeyError::Store(StoreError::ReadOnly(_)) => (Self::StoreReadOnly, error.to_string()),
+            _ => (Self::StoreUnwritable, format!("the key store takes no write: {error}")),
+        });
+        let of_seen =
+            keys.seen.as_ref().err().map(|error| (Self::MemoryUnwritable, error.to_string()));
+        let of_disks =
+            disks.iter().filter_map(DiskStatus::warning).reduce(|a, b| format!("{a}; {b}"));
+        of_store.chain(of_seen).chain(of_disks.map(|why| (Self::DiskNearlyFull, why))).collect()
+    }
+}

@@ -1,0 +1,25 @@
+//! One server without its sockets: configuration, HSMs, the rules in force, and the gate.
+
+pub mod artifacts;
+pub mod background;
+pub mod bundle_files;
+pub mod config;
+pub mod disks;
+mod failure;
+pub mod gate;
+mod health;
+pub mod hsms;
+mod key_change;
+mod node;
+pub mod reload;
+pub mod request_metrics;
+pub mod routes;
+mod rules;
+mod shares;
+pub mod status;
+pub mod tls;
+mod verdict;
+
+pub use node::Node;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,106 @@
+//! What a running server consists of. Doors get at its parts only through the gate.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use kesbox_keystore::Keystore;
+use kesbox_policy::{Identity, Rules};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use super::hsms::Hsms;
+use super::request_metrics::RequestMetrics;
+use crate::config::{ApiSettings, Config};
+use crate::disks::Disks;
+use crate::rules::{Plan, RuleSource};
+use crate::shares::Shares;
+use crate::tls::Acceptor;
+use kesbox_audit::AuditLog;
+use kesbox_base::console::LogLimit;
+
+pub struct Node {
+    pub(crate) rules: Arc<ArcSwap<Rules>>,
+    /// The only writer of `rules`.
+    pub(crate) rule_source: Arc<RuleSource>,
+    pub(crate) settings: ArcSwap<Settings>,
+    /// Why the configuration on disk is not the one in force.
+    pub(crate) reload_fault: parking_lot::Mutex<Option<String>>,
+    pub(crate) hsms: Hsms,
+    pub(crate) keystore: Keystore,
+    pub(crate) audit: AuditLog,
+    pub(crate) metrics: RequestMetrics,
+    pub(crate) shares: Shares,
+    pub(crate) disks: Disks,
+    pub log_limit: LogLimit,
+    /// The runtime for work that must outlive the request that asks for it.
+    pub(crate) control: Handle,
+    pub stopping: CancellationToken,
+    pub(crate) started: Instant,
+    pub(crate) started_at: Timestamp,
+}
+
+/// The settings that requests consult, replaced whole by a reload.
+pub(crate) struct Settings {
+    pub(crate) acceptor: Arc<Acceptor>,
+    pub(crate) api: ApiSettings,
+}
+
+impl Settings {
+    pub fn load(config: &Config) -> Result<Self> {
+        Ok(Self { acceptor: Acceptor::load(&config.tls()?)?.into(), api: config.api.clone() })
+    }
+}
+
+impl Node {
+    /// Call this on the control runtime. An HSM or etcd that is down does not stop it.
+    pub async fn open(config: &Config) -> Result<Self> {
+        let settings = Settings::load(config)?;
+        let plan = Plan::first(config)?;
+        let hsms = Hsms::start(config)?;
+        let keystore =
+            Keystore::open(&config.store, hsms.handles(), config.cache, &config.state).await?;
+        let audit = AuditLog::open(&config.state, config.audit.clone(), hsms.clone())?;
+        let rules = Arc::new(ArcSwap::from_pointee(Rules::refuse_all()));
+        let changes = audit.changes().clone();
+        let rule_source =
+            RuleSource::open(plan, config, rules.clone(), keystore.clone(), changes).await?;
+        // It takes effect only when the server listens.
+        let change = config.as_change(settings.acceptor.authorities.as_deref())?;
+        audit.changes().configure(change, async { Ok(()) }).await??;
+        Ok(Self {
+            rules,
+            rule_source: rule_source.into(),
+            settings: ArcSwap::from_pointee(settings),
+            reload_fault: None.into(),
+            hsms,
+            keystore,
+            audit,
+            metrics: RequestMetrics::new(std::thread::available_parallelism()?.get()),
+            shares: Shares::default(),
+            disks: Disks::of(config),
+            log_limit: LogLimit::default(),
+            control: Handle::current(),
+            stopping: CancellationToken::new(),
+            started: Instant::now(),
+            started_at: Timestamp::now(),
+        })
+    }
+
+    /// For handshakes.
+    pub fn acceptor(&self) -> Arc<Acceptor> {
+        self.settings.load().acceptor.clone()
+    }
+
+    /// Whether the rules name this identity and do not block it. That allows it nothing.
+    pub fn knows(&self, identity: &Identity) -> bool {
+        self.rules.load().knows(identity)
+    }
+
+    /// Writes the last audit records. Call it once no request is left.
+    pub async fn close(&self) -> Result<()> {
+        self.audit.shutdown().await
+    }
+}

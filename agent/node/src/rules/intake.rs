@@ -1,0 +1,195 @@
+//! How a bundle or a trust file comes into force. Each is in the audit log before it does.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use kesbox_policy::{
+    Expected, Identity, Operation, Request, Trust, UnverifiedBundle, VerifiedBundle,
+};
+
+use super::RulesError::{self, NotPermitted};
+use super::active::Active;
+use super::signed::{ATTEMPTS, SignedRules, trust_change};
+use crate::status::LoadedBundle;
+use kesbox_audit::{Action, Change};
+
+/// Where a bundle came from.
+#[derive(Clone, Copy)]
+pub enum Source {
+    KeyStore,
+    ArtifactStore,
+    /// From a caller whom the active rules allow to push.
+    Push(Identity),
+    /// From any other caller, whom the bundle itself must allow to push. Without this, a bundle
+    /// that locked everyone out could be mended only through the artifact store.
+    RescuePush(Identity),
+}
+
+/// A verified bundle that is not the active one.
+struct Incoming {
+    verified: VerifiedBundle,
+    /// The waiting trust file, if that is what it verified under.
+    new_trust: Option<Arc<Trust>>,
+}
+
+impl SignedRules {
+    /// Verifies a bundle, records it for the whole fleet, and serves it.
+    pub(super) async fn accept(
+        &mut self,
+        bundle: &UnverifiedBundle,
+        source: Source,
+    ) -> Result<LoadedBundle, RulesError> {
+        for _ in 0..ATTEMPTS {
+            // Until the record has been read, nothing says that this is not an older bundle.
+            if self.needs_sync {
+                self.sync().await?;
+            }
+            let incoming = self.verify(bundle).await?;
+            if let Source::RescuePush(caller) = source {
+                self.admit_rescuer(&caller, incoming.as_ref())?;
+            }
+            if let Some(last) = &self.last {
+                bundle.candidate().succeeds(last.candidate())?;
+            }
+            if let Some(incoming) = incoming {
+                self.needs_sync = true;
+                match self.records.put_bundle(bundle).await {
+                    Err(RulesError::Conflict) => continue,
+                    recorded => recorded?,
+                }
+                self.last = Some(bundle.clone());
+                self.activate(incoming, source).await?;
+                // The bundle stands. What is left, such as recording lifted blocks, is retried.
+                let _ = self.sync().await;
+            }
+            return Ok(self.active.as_deref().context("no bundle is active")?.into());
+        }
+        Err(RulesError::Conflict)
+    }
+
+    /// Serves a bundle that has been accepted before, if it verifies here.
+    pub(super) async fn load_recorded(
+        &mut self,
+        bundle: &UnverifiedBundle,
+    ) -> Result<(), RulesError> {
+        match self.verify(bundle).await? {
+            Some(incoming) => Ok(self.activate(incoming, Source::KeyStore).await?),
+            None => Ok(()),
+        }
+    }
+
+    /// Notes what the trust file now holds. Returns whether that is news.
+    pub(super) fn offer_trust(&mut self, trust: Trust) -> bool {
+        let waiting = (trust != *self.trust).then(|| Arc::new(trust));
+        let is_news = waiting.is_some() && waiting != self.waiting_trust;
+        self.waiting_trust = waiting;
+        if is_news {
+            self.taken = None;
+            self.needs_sync = true;
+        }
+        is_news
+    }
+
+    /// Puts the waiting trust file into force, unless that would leave the node with no bundle.
+    pub(super) async fn try_adopt_trust(&mut self) -> Result<()> {
+        let Some(trust) = self.waiting_trust.clone() else { return Ok(()) };
+        if let Some(active) = &self.active {
+            trust.reverify(&active.verified).context(
+                "it would leave this node with no valid bundle, as would a restart; \
+                 mend the file, or publish a bundle that it verifies",
+            )?;
+        }
+        let pending = self.parts.log.begin(trust_change(&trust)).await?;
+        self.adopt_trust(trust);
+        self.publish();
+        pending.finish(&anyhow::Ok(())).await;
+        Ok(())
+    }
+
+    /// Gives `None` for what is active already.
+    async fn verify(&self, bundle: &UnverifiedBundle) -> Result<Option<Incoming>, RulesError> {
+        let active = self.active.as_ref().map(|active| active.verified.bundle());
+        if active == Some(bundle) {
+            return Ok(None);
+        }
+        let (trust, waiting) = (self.trust.clone(), self.waiting_trust.clone());
+        let (unverified, fleet) = (bundle.clone(), self.settings.name.clone());
+        let verifying = tokio::task::spawn_blocking(move || {
+            let verify = |trust: &Trust| trust.verify(&unverified, Expected::policy(Some(&fleet)));
+            match waiting.as_deref().map(verify) {
+                Some(Ok(verified)) => Ok(Incoming { verified, new_trust: waiting }),
+                _ => verify(&trust).map(|verified| Incoming { verified, new_trust: None }),
+            }
+        });
+        let incoming = verifying.await.map_err(anyhow::Error::from)??;
+        let is_stale = incoming.new_trust.is_none()
+            && self.active.as_ref().is_some_and(|active| active.has_outgrown(&incoming.verified));
+        Ok((!is_stale).then_some(incoming))
+    }
+
+    fn admit_rescuer(
+        &self,
+        caller: &Identity,
+        incoming: Option<&Incoming>,
+    ) -> Result<(), RulesError> {
+        let verified = &incoming.ok_or(NotPermitted)?.verified;
+        let mut blocks = self.blocks.clone();
+        blocks.lift(verified.manifest());
+        let request = Request::parse(Operation::BundlePush.path()).ok_or(NotPermitted)?;
+        let is_allowed = self.rules_of(verified, &blocks).check(caller, &request).is_ok();
+        if is_allowed { Ok(()) } else { Err(NotPermitted) }
+    }
+
+    async fn activate(
+        &mut self,
+        Incoming { verified, new_trust }: Incoming,
+        source: Source,
+    ) -> Result<()> {
+        let mut blocks = self.blocks.clone();
+        let lifted = blocks.lift(verified.manifest());
+        let changes = (new_trust.as_deref().map(trust_change).into_iter())
+            .chain([source.describe(Change::bundle(&verified))])
+            .chain(lifted.iter().map(|block| Change::new(Action::Unblock).with("block", block)));
+        let mut pending = Vec::new();
+        for change in Vec::from_iter(changes) {
+            pending.push(self.parts.log.begin(change).await?);
+        }
+
+        if let Some(trust) = new_trust {
+            self.adopt_trust(trust);
+        }
+        let active = Arc::new(Active::after(self.active.as_deref(), verified));
+        (self.active, self.blocks) = (Some(active.clone()), blocks);
+        self.health.loads += 1;
+        self.publish();
+
+        let (verified, [primary, secondary]) = (&active.verified, active.verified.attestations());
+        let (digest, version) = (verified.digest(), verified.manifest().version);
+        tracing::info!(
+            "bundle {digest}, version {version}, is loaded, signed by {primary} and {secondary}"
+        );
+        for change in pending {
+            change.finish(&anyhow::Ok(())).await;
+        }
+        Ok(())
+    }
+
+    fn adopt_trust(&mut self, trust: Arc<Trust>) {
+        tracing::info!("the trust file is reloaded, with digest {}", trust.digest());
+        (self.trust, self.waiting_trust) = (trust, None);
+        self.health.trust_changes += 1;
+        self.health.trust.clear();
+    }
+}
+
+impl Source {
+    fn describe(self, change: Change) -> Change {
+        match self {
+            Self::KeyStore => change.with("source", "key store"),
+            Self::ArtifactStore => change.with("source", "artifact store"),
+            Self::Push(caller) | Self::RescuePush(caller) => {
+                change.by(caller).with("source", "push")
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! `/v1/node/status`. A `fault` is absent while all is well.
+
+mod bundles;
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub use self::bundles::{Block, BundleStatus, LoadedBundle};
+use kesbox_audit::AuditStatus;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub version: String,
+    pub started_at: Timestamp,
+    /// Why `/v1/ready` fails.
+    pub not_ready: Option<String>,
+    /// Why the configuration on disk is not the one in force.
+    pub reload_fault: Option<String>,
+    /// By the name of each [`Fault`]. As text, since a later release may know more of them.
+    #[serde(default)]
+    pub faults: BTreeMap<String, String>,
+    pub hsm: HsmStatus,
+    pub store: StoreStatus,
+    #[serde(default)]
+    pub disks: Vec<DiskStatus>,
+    /// Absent under inline policies.
+    pub bundles: Option<BundleStatus>,
+    pub audit: AuditStatus,
+    pub certificate_expiry: Timestamp,
+    pub ca_expiry: Option<Timestamp>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HsmStatus {
+    pub fault: Option<String>,
+    /// Whether `hsm rewrap` has begun and not finished.
+    pub rewrapping: bool,
+    /// How long cached keys are still served if the HSM or the store stays silent.
+    pub lease_seconds: u64,
+    pub cached_keys: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StoreStatus {
+    /// Random, and the same on every node of a fleet. Unknown until the store has answered.
+    pub id: Option<String>,
+    pub fault: Option<String>,
+    pub went_back: bool,
+    pub versions_in_no_backup: u64,
+    pub last_backup: Option<Timestamp>,
+    /// The recovery key's fingerprint, if the store has one.
+    pub recovery_key: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DiskStatus {
+    /// `state` or `store`.
+    pub holds: String,
+    pub free_bytes: u64,
+    pub size_bytes: u64,
+}
+
+/// Each with its cause in words.
+pub type Faults = BTreeMap<Fault, String>;
+
+/// What stops changes or endangers keys, though the node may still be ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    StoreHung,
+    StoreFull,
+    StoreReadOnly,
+    StoreUnwritable,
+    MemoryUnwritable,
+    DiskNearlyFull,
+    NoRoomForChanges,
+}
+
+impl Fault {
+    pub const ALL: [Self; 7] = [
+        Self::StoreHung,
+        Self::StoreFull,
+        Self::StoreReadOnly,
+        Self::StoreUnwritable,
+        Self::MemoryUnwritable,
+        Self::DiskNearlyFull,
+        Self::NoRoomForChanges,
+    ];
+
+    /// In `status`, `doctor`, the metric's label and the alerts.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::StoreHung => "store_hung",
+            Self::StoreFull => "store_full",
+            Self::StoreReadOnly => "store_read_only",
+            Self::StoreUnwritable => "store_unwritable",
+            Self::MemoryUnwritable => "memory_unwritable",
+            Self::DiskNearlyFull => "disk_nearly_full",
+            Self::NoRoomForChanges => "no_room_for_changes",
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Letting the caller have the last word before a change to a key is committed.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use super::Keystore;
+use super::access::Write;
+use super::error::{KeyError, Result};
+use super::follow::View;
+
+/// Is asked only about a change that would really alter the store, and again at each retry.
+pub trait Approver: Send + Sync {
+    /// The change commits only while the store's documents are still of this generation, so an
+    /// answer that takes them into account cannot be overtaken by a block or a bundle.
+    fn approves(&self, generation: u64) -> BoxFuture<'_, bool>;
+}
+
+impl Keystore {
+    /// The same keystore, whose changes to keys need `approver`'s consent.
+    pub fn approved_by(&self, approver: Arc<dyn Approver>) -> Self {
+        Self { approver: Some(approver), ..self.clone() }
+    }
+
+    /// Every change that a client can ask for commits through here.
+    pub(super) async fn commit_approved(&self, view: &View, write: &Write) -> Result<bool> {
+        if let Some(approver) = &self.approver
+            && !approver.approves(view.generation).await
+        {
+            return Err(KeyError::NotApproved);
+        }
+        self.inner.commit(view, write).await
+    }
+}

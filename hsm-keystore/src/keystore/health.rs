@@ -1,0 +1,378 @@
+//! The background work: checking the store and the HSM, and ending the lease when they fail.
+//!
+//! Each has a task of its own, so a hung HSM delays no delete, and nothing delays the lease's end.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::cache::CacheSettings;
+use super::error::{KeyError, Result};
+use super::format::path;
+use super::{Inner, Keystore};
+use crate::hsm::HsmError;
+use crate::recovery::RecoveryInfo;
+use crate::{Moment, StoreError};
+
+/// A store that takes longer than this over a check counts as hung until it answers.
+const PATIENCE: Duration = Duration::from_secs(4);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// How often the lease is looked at, and the shortest time between checks.
+const TICK: Duration = Duration::from_millis(250);
+
+/// What the latest checks found.
+#[derive(Clone, Debug)]
+pub struct Status {
+    /// Known once the HSM has answered.
+    pub store_id: Option<String>,
+    /// How long the store took to answer.
+    pub store: Result<Duration>,
+    /// Whether the store would take a write.
+    pub writes: Result<()>,
+    /// Whether the node can write down what it has seen of the store.
+    pub seen: Result<()>,
+    pub hsm: Result<()>,
+    pub went_back: bool,
+    /// How long warm keys would still be served if no check passed from now on.
+    pub lease_left: Duration,
+    pub cached_keys: usize,
+    /// Versions made since the latest backup began, even if purged since.
+    pub versions_in_no_backup: u64,
+    pub last_backup: Option<Timestamp>,
+    pub rewrapping: bool,
+    pub recovery: Option<RecoveryInfo>,
+}
+
+/// Totals since the start.
+#[derive(Clone, Copy, Debug)]
+pub struct Counters {
+    /// Reads of a key for the cache.
+    pub loads: u64,
+    /// Of key versions only. The HSM's own counter includes its checks and the store's secrets.
+    pub unwraps: u64,
+    pub evictions: u64,
+    pub store_reads: u64,
+    pub store_writes: u64,
+}
+
+pub struct Health {
+    cache: CacheSettings,
+    store: Check<Duration>,
+    hsm: Check<()>,
+    writes: Check<()>,
+    seen: Check<()>,
+    seen_tried: Option<Moment>,
+}
+
+struct Check<T> {
+    result: Result<T>,
+    /// When the latest check that passed began.
+    passed: Option<Moment>,
+}
+
+impl Keystore {
+    pub fn status(&self) -> Status {
+        let view = self.inner.view.load();
+        let view = view.as_deref();
+        let backup = view.and_then(|view| view.backup);
+        let tip = view.and_then(|view| view.tip.as_ref().ok());
+        let made = tip.map_or(0, |tip| tip.entry.versions_made);
+        let health = self.inner.health.lock();
+        Status {
+            store_id: view.map(|view| view.header.store.to_string()),
+            store: health.store.result.clone(),
+            writes: health.writes.result.clone(),
+            seen: health.seen.result.clone(),
+            hsm: health.hsm.result.clone(),
+            went_back: view.is_some_and(|view| view.tip.is_err()),
+            lease_left: health.lease_left(),
+            cached_keys: self.inner.cache.len(),
+            versions_in_no_backup: made.saturating_sub(backup.map_or(0, |b| b.versions_made)),
+            last_backup: backup.map(|backup| backup.at),
+            rewrapping: view.is_some_and(|view| view.header.previous.is_some()),
+            recovery: view.and_then(|view| Some(view.header.recovery.as_ref()?.info.clone())),
+        }
+    }
+
+    /// Asks the store now, and returns how long it took. For the HSM it goes by the latest check.
+    pub async fn ready(&self) -> Result<Duration> {
+        let latency = impatiently(self.inner.check_store()).await?;
+        self.inner.health.lock().hsm.result.clone().map(|()| latency)
+    }
+
+    /// Catches up with the store for a caller who is waiting, and so gives up at once on a store
+    /// that is known not to answer.
+    pub async fn confirm(&self) -> Result<()> {
+        let latest = self.inner.health.lock().store.result.clone();
+        match latest {
+            Err(error) if error.is_outage() => Err(error),
+            _ => impatiently(self.inner.check_store()).await.map(drop),
+        }
+    }
+
+    /// Brings [`Status::writes`] and [`Status::seen`] up to date now.
+    pub async fn check_writes(&self) {
+        self.inner.health.lock().seen_tried = None;
+        let checks = async { tokio::join!(self.inner.check_writes(), self.inner.check_seen()) };
+        // By then a check that hangs has recorded that.
+        timeout(PATIENCE + TICK, checks).await.ok();
+    }
+
+    pub fn counters(&self) -> Counters {
+        let (loads, evictions) = self.inner.cache.counts();
+        let (store_reads, store_writes) = self.inner.store.calls();
+        let unwraps = self.inner.keyring.unwraps();
+        Counters { loads, unwraps, evictions, store_reads, store_writes }
+    }
+
+    /// Takes up a reloaded configuration's cache settings.
+    pub fn set_cache(&self, cache: CacheSettings) {
+        self.inner.health.lock().cache = cache;
+    }
+}
+
+/// Runs the first checks, and refuses a fault that no waiting will mend.
+pub(super) async fn start(inner: &Arc<Inner>) -> Result<DropGuard> {
+    let began = Moment::now();
+    let first = inner.sync().await;
+    match &first {
+        Ok(_) => {
+            inner.check_store().await.ok();
+            inner.check_hsm().await;
+        }
+        Err(error) if error.is_outage() => {
+            inner.record_store_check(began, &first).ok();
+        }
+        Err(error) => return Err(error.clone()),
+    }
+    let stop = CancellationToken::new();
+    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().follow_store()));
+    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().watch_writes()));
+    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().keep_seen_log()));
+    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().watch_hsm()));
+    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().keep_time()));
+    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().reread_warm_keys()));
+    Ok(stop.drop_guard())
+}
+
+impl Inner {
+    async fn follow_store(self: Arc<Self>) {
+        let mut changes = self.store.changes(path::JOURNAL);
+        loop {
+            if self.check_store().await.is_ok() {
+                for name in self.cache.take_outdated() {
+                    drop(self.flight(&name));
+                }
+            }
+            let pause = self.health.lock().pause();
+            timeout(pause, changes.next()).await.ok();
+        }
+    }
+
+    async fn watch_writes(self: Arc<Self>) {
+        loop {
+            sleep(CHECK_INTERVAL).await;
+            self.check_writes().await;
+        }
+    }
+
+    async fn keep_seen_log(self: Arc<Self>) {
+        let mut confirmations = self.confirmations.subscribe();
+        loop {
+            self.check_seen().await;
+            confirmations.changed().await.ok();
+        }
+    }
+
+    async fn watch_hsm(self: Arc<Self>) {
+        loop {
+            let pause = self.health.lock().pause();
+            sleep(pause).await;
+            self.check_hsm().await;
+        }
+    }
+
+    async fn keep_time(self: Arc<Self>) {
+        let mut swept = Moment::now();
+        loop {
+            sleep(TICK).await;
+            self.wipe_lapsed_keys();
+            let (cache, renewed) = {
+                let health = self.health.lock();
+                (health.cache, health.renewed())
+            };
+            // Only a renewal lets idle keys go, so none goes during an outage.
+            let sweep_interval = (cache.unused / 4).min(Duration::from_secs(60));
+            if renewed.is_some_and(|renewed| renewed > swept + sweep_interval) {
+                swept = Moment::now();
+                self.cache.evict_idle(cache.unused);
+            }
+        }
+    }
+
+    pub(super) fn wipe_lapsed_keys(&self) {
+        let (lease, left) = {
+            let health = self.health.lock();
+            (health.cache.lease(), health.lease_left())
+        };
+        if left.is_zero() {
+            let wiped = self.cache.evict_older_than(lease);
+            if wiped > 0 && lease > TICK {
+                tracing::error!("the lease on cached keys has ended; {wiped} wiped");
+            }
+        }
+    }
+
+    async fn check_store(&self) -> Result<Duration> {
+        let began = Moment::now();
+        let view = reporting_a_hang(self.sync(), || {
+            // Until there is a view, the wait may be for the HSM, which has its own deadline.
+            if self.view.load().is_some() {
+                self.record_store_check(began, &Err(hung())).ok();
+            }
+        });
+        self.record_store_check(began, &view.await)
+    }
+
+    async fn check_writes(&self) {
+        let Some(view) = self.view.load_full() else { return };
+        let record = |result| self.health.lock().writes.record("writing", Moment::now(), result);
+        let trial = self.store.try_writing(path::HEADER, &view.stored_header);
+        record(match reporting_a_hang(trial, || record(Err(hung()))).await {
+            // Reading fails too, and its check names the cause.
+            Err(StoreError::Unreachable(_) | StoreError::Missing(_)) => Ok(()),
+            other => other.map_err(Into::into),
+        });
+    }
+
+    async fn check_seen(&self) {
+        if self.view.load().is_none() {
+            return;
+        }
+        let what = "the node's memory of the store";
+        let record = |result| self.health.lock().seen.record(what, Moment::now(), result);
+        let last_trial = self.health.lock().seen_tried;
+        let (now, is_failing) = (Moment::now(), self.health.lock().seen.result.is_err());
+        let mut result = Ok(());
+        if is_failing || last_trial.is_none_or(|last| now.since(last) >= CHECK_INTERVAL) {
+            self.health.lock().seen_tried = Some(now);
+            let stuck = || record(Err(self.seen.unusable(StoreError::Hung(PATIENCE))));
+            result = reporting_a_hang(self.seen.try_writing(), stuck).await;
+        }
+        match self.remember().await {
+            Err(error @ KeyError::Setup(_)) => record(Err(error)),
+            // Any other fault is the store's, and has its own check.
+            _ => record(result),
+        }
+    }
+
+    fn record_store_check(
+        &self,
+        began: Moment,
+        view: &Result<Arc<super::follow::View>>,
+    ) -> Result<Duration> {
+        let result = view.clone().and_then(|view| view.tip().map(|_| began.elapsed()));
+        let mut health = self.health.lock();
+        if let Err(error @ KeyError::Hsm(_)) = &result {
+            // The store has answered, but nothing in it can be believed without the store key.
+            health.store.result = Ok(began.elapsed());
+            health.hsm.record("the HSM", began, Err(error.clone()));
+        } else {
+            health.store.record("the key store", began, result.clone());
+        }
+        result
+    }
+
+    async fn check_hsm(&self) {
+        let Some(view) = self.view.load_full() else { return };
+        let began = Moment::now();
+        let result = match self.keyring.holder_of(&view.header.wrapping).await {
+            Ok(hsm) => hsm.check().await.map_err(KeyError::from),
+            Err(error) => Err(error),
+        };
+        self.health.lock().hsm.record("the HSM", began, result);
+    }
+}
+
+impl Health {
+    pub fn new(cache: CacheSettings) -> Self {
+        Self {
+            cache,
+            store: Check { result: Ok(Duration::ZERO), passed: None },
+            hsm: Check { result: Err(unchecked()), passed: None },
+            writes: Check { result: Ok(()), passed: None },
+            seen: Check { result: Ok(()), passed: None },
+            seen_tried: None,
+        }
+    }
+
+    /// Why the latest checks failed.
+    pub fn fault(&self) -> KeyError {
+        self.store.result.clone().and(self.hsm.result.clone()).err().unwrap_or_else(unchecked)
+    }
+
+    /// The latest moment up to which every change was applied and the HSM is known to have worked.
+    fn renewed(&self) -> Option<Moment> {
+        Some(self.store.passed?.min(self.hsm.passed?))
+    }
+
+    fn lease_left(&self) -> Duration {
+        self.renewed().map_or(Duration::ZERO, |at| self.cache.lease().saturating_sub(at.elapsed()))
+    }
+
+    fn pause(&self) -> Duration {
+        let is_well = self.store.result.is_ok() && self.hsm.result.is_ok();
+        let longest = if is_well { CHECK_INTERVAL } else { TICK * 2 };
+        (self.cache.lease() / 4).clamp(TICK, longest)
+    }
+}
+
+impl<T> Check<T> {
+    /// Logs when the kind of fault changes, and not every time that it is seen.
+    fn record(&mut self, what: &str, began: Moment, result: Result<T>) {
+        let kind = |result: &Result<T>| result.as_ref().err().map(std::mem::discriminant);
+        let is_first_fault = self.passed.is_none()
+            && self.result.as_ref().err().map(ToString::to_string)
+                != result.as_ref().err().map(ToString::to_string);
+        match &result {
+            Err(error) if is_first_fault || kind(&result) != kind(&self.result) => {
+                tracing::error!("{error}");
+            }
+            Ok(_) if self.result.is_err() && self.passed.is_some() => {
+                tracing::info!("{what} works again");
+            }
+            _ => {}
+        }
+        if result.is_ok() {
+            self.passed = self.passed.max(Some(began));
+        }
+        self.result = result;
+    }
+}
+
+fn unchecked() -> KeyError {
+    HsmError::Unavailable("it is checked once the store has answered".into()).into()
+}
+
+fn hung() -> KeyError {
+    StoreError::Hung(PATIENCE).into()
+}
+
+async fn impatiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(PATIENCE, work).await.map_err(|_| hung())?
+}
+
+/// Goes on waiting after `report`, since a call that is only slow must get the time to finish.
+async fn reporting_a_hang<T>(work: impl Future<Output = T>, report: impl FnOnce()) -> T {
+    let mut work = pin!(work);
+    if let Ok(result) = timeout(PATIENCE, &mut work).await {
+        return result;
+    }
+    report();
+    work.await
+}

@@ -1,0 +1,3 @@
+pub(crate) fn now() -> Option<crate::Moment> {
+    None
+}
