@@ -23,7 +23,7 @@ pub enum Failure {
     /// It has no rules, or the lease has ended because they are not the fleet's latest.
     #[error("this node has no valid policy")]
     NoRules(#[source] Option<anyhow::Error>),
-    /// The lease has ended because the store does not answer, or has gone back.
+    /// The lease has ended because the store cannot be read.
     #[error("the lease has ended")]
     Lapsed(#[source] KeyError),
     #[error("the name, identity or listing prefix is not valid")]

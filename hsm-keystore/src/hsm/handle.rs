@@ -46,6 +46,8 @@ struct Inner {
     checks: AtomicU64,
     signatures: AtomicU64,
     failures: AtomicU64,
+    #[cfg(feature = "simulation")]
+    simulated: Option<crate::simulation::Cable>,
     _stop: DropGuard,
 }
 
@@ -60,6 +62,8 @@ impl Hsm {
     ) -> Result<Self, HsmError> {
         settings.validate()?;
         let stop = CancellationToken::new();
+        #[cfg(feature = "simulation")]
+        let simulated = crate::simulation::hsm().inspect(|_| stop.cancel());
         let launcher = Launcher {
             worker: settings.worker.clone(),
             command: worker_command,
@@ -81,6 +85,8 @@ impl Hsm {
             checks: AtomicU64::new(0),
             signatures: AtomicU64::new(0),
             failures: AtomicU64::new(0),
+            #[cfg(feature = "simulation")]
+            simulated,
             _stop: stop.drop_guard(),
         })))
     }
@@ -195,6 +201,10 @@ impl Hsm {
         sessions: &Arc<Semaphore>,
         operation: Operation,
     ) -> Result<Bytes, HsmError> {
+        #[cfg(feature = "simulation")]
+        if let Some(cable) = &self.0.simulated {
+            return super::simulated::perform(cable, operation).await;
+        }
         // Queueing here keeps the wait for a session out of the deadline.
         let session = Arc::clone(sessions).acquire_owned().await.expect("it is never closed");
         let supervisor = Arc::clone(&self.0.supervisor);

@@ -17,6 +17,8 @@ mod protocol;
 mod record;
 mod settings;
 pub mod signing_token;
+#[cfg(feature = "simulation")]
+mod simulated;
 mod supervisor;
 mod uri;
 pub mod worker;

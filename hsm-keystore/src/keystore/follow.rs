@@ -32,7 +32,7 @@ pub struct View {
 /// What the latest catch-up with the store has shown.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Confirmation {
-    /// The cache reflects every change committed before this. `None` if the store has gone back.
+    /// The cache reflects every change committed before this. `None` until the first catch-up.
     pub as_of: Option<Moment>,
     /// That of the documents at the time.
     pub generation: u64,
@@ -236,14 +236,14 @@ impl Inner {
 
     fn publish(&self, view: &Arc<View>, began: Moment) {
         let old = self.view.swap(Some(view.clone()));
-        let has_turned = old.is_some_and(|old| old.tip.is_ok() != view.tip.is_ok());
-        if has_turned {
-            // Nothing more may be encrypted under a key that the store might have lost.
+        // A store that has gone back may have lost any key, and its journal tells of no change. So
+        // each key is compared with its record again before it is used.
+        if view.tip.is_err() || old.is_some_and(|old| old.tip.is_err()) {
             self.cache.clear();
         }
         // After a pause the timers are late, and keys whose lease ended meanwhile are still here.
         self.wipe_lapsed_keys();
-        let as_of = view.tip.is_ok().then_some(began);
-        self.confirmations.send_replace(Confirmation { as_of, generation: view.generation });
+        self.confirmations
+            .send_replace(Confirmation { as_of: Some(began), generation: view.generation });
     }
 }

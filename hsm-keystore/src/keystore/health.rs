@@ -19,8 +19,9 @@ use crate::hsm::HsmError;
 use crate::recovery::RecoveryInfo;
 use crate::{Moment, StoreError};
 
-/// A store that takes longer than this over a check counts as hung until it answers.
-const PATIENCE: Duration = Duration::from_secs(4);
+/// A store that takes longer than this over a check counts as hung until it answers. An etcd that
+/// refuses connections is given up on a little sooner, and so keeps its own reason.
+const PATIENCE: Duration = Duration::from_secs(5);
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// How often the lease is looked at, and the shortest time between checks.
 const TICK: Duration = Duration::from_millis(250);
@@ -111,7 +112,11 @@ impl Keystore {
         let latest = self.inner.health.lock().store.result.clone();
         match latest {
             Err(error) if error.is_outage() => Err(error),
-            _ => impatiently(self.inner.check_store()).await.map(drop),
+            _ => match impatiently(self.inner.check_store()).await {
+                // Such a store still serves the records and documents that are as last seen.
+                Ok(_) | Err(KeyError::WentBack(_)) => Ok(()),
+                Err(error) => Err(error),
+            },
         }
     }
 
@@ -236,7 +241,11 @@ impl Inner {
                 self.record_store_check(began, &Err(hung())).ok();
             }
         });
-        self.record_store_check(began, &view.await)
+        let view = view.await.map_err(|error| match error {
+            KeyError::Store(StoreError::Unreachable(_)) if began.elapsed() >= PATIENCE => hung(),
+            other => other,
+        });
+        self.record_store_check(began, &view)
     }
 
     async fn check_writes(&self) {

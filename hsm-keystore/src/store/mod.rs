@@ -78,14 +78,28 @@ struct Shared {
 enum Backend {
     Sqlite(sqlite::Sqlite),
     Etcd(etcd::Etcd),
+    #[cfg(feature = "simulation")]
+    Simulated(crate::simulation::FakeStore),
+}
+
+/// The backends have the same methods. A trait would box each of their futures.
+macro_rules! on_backend {
+    ($store:expr, $backend:ident => $call:expr) => {
+        match &$store.0.backend {
+            Backend::Sqlite($backend) => $call,
+            Backend::Etcd($backend) => $call,
+            #[cfg(feature = "simulation")]
+            Backend::Simulated($backend) => $call,
+        }
+    };
 }
 
 /// The paths that begin with `prefix` and are not below `start`.
 #[derive(Clone)]
-struct Range {
+pub(crate) struct Range {
     prefix: String,
-    start: String,
-    limit: Option<usize>,
+    pub start: String,
+    pub limit: Option<usize>,
     with_values: bool,
 }
 
@@ -93,6 +107,8 @@ impl Store {
     /// Checks the settings without contacting the store. Background work runs on this runtime.
     pub async fn open(settings: &StoreSettings) -> Result<Self> {
         let backend = match settings {
+            #[cfg(feature = "simulation")]
+            _ if let Some(fake) = crate::simulation::store(settings) => Backend::Simulated(fake),
             StoreSettings::Sqlite { path } => Backend::Sqlite(sqlite::Sqlite::new(path)),
             StoreSettings::Etcd(settings) => Backend::Etcd(etcd::Etcd::new(settings).await?),
         };
@@ -122,10 +138,7 @@ impl Store {
     /// The values of up to [`MOST_WRITES`] paths, in their order.
     pub async fn read(&self, paths: Vec<String>) -> Result<Vec<Option<Vec<u8>>>> {
         self.0.reads.fetch_add(1, Relaxed);
-        match &self.0.backend {
-            Backend::Sqlite(sqlite) => sqlite.read(paths).await,
-            Backend::Etcd(etcd) => etcd.read(paths).await,
-        }
+        on_backend!(self, backend => backend.read(paths).await)
     }
 
     /// [`Store::read`] for a fixed number of paths.
@@ -154,10 +167,7 @@ impl Store {
     /// Returns true once the writes are durable, and false if an expectation did not hold.
     pub async fn commit(&self, transaction: Transaction) -> Result<bool> {
         self.0.writes.fetch_add(1, Relaxed);
-        let result = match &self.0.backend {
-            Backend::Sqlite(sqlite) => sqlite.commit(transaction).await,
-            Backend::Etcd(etcd) => etcd.commit(transaction).await,
-        };
+        let result = on_backend!(self, backend => backend.commit(transaction).await);
         self.0.has_write_failed.store(result.is_err(), Relaxed);
         result
     }
@@ -165,10 +175,7 @@ impl Store {
     /// Finds out whether a commit would fail, and changes nothing. Only a real one shows that a
     /// failure is over, so after a failure this writes `value` over itself at `path`.
     pub async fn try_writing(&self, path: &str, value: &[u8]) -> Result<()> {
-        match &self.0.backend {
-            Backend::Sqlite(sqlite) => sqlite.check_room().await?,
-            Backend::Etcd(etcd) => etcd.check_room(path).await?,
-        }
+        on_backend!(self, backend => backend.check_room(path).await)?;
         if self.0.has_write_failed.load(Relaxed) {
             let entry = vec![(path.to_owned(), Some(value.to_vec()))];
             self.commit(Transaction { expect: entry.clone(), write: entry }).await?;
@@ -178,10 +185,7 @@ impl Store {
 
     /// Yields, without end, soon after anything under `prefix` may have changed.
     pub fn changes(&self, prefix: &str) -> BoxStream<'static, ()> {
-        match &self.0.backend {
-            Backend::Sqlite(_) => sqlite::changes(),
-            Backend::Etcd(etcd) => etcd.changes(prefix),
-        }
+        on_backend!(self, backend => backend.changes(prefix))
     }
 
     /// Where the store is, for messages.
@@ -196,10 +200,7 @@ impl Store {
 
     async fn range(&self, range: Range) -> Result<Vec<Entry>> {
         self.0.reads.fetch_add(1, Relaxed);
-        match &self.0.backend {
-            Backend::Sqlite(sqlite) => sqlite.range(range).await,
-            Backend::Etcd(etcd) => etcd.range(range).await,
-        }
+        on_backend!(self, backend => backend.range(range).await)
     }
 }
 
@@ -209,7 +210,7 @@ impl Range {
     }
 
     /// A path above the whole range. Paths never hold the last Unicode character.
-    fn end(&self) -> String {
+    pub fn end(&self) -> String {
         format!("{}{}", self.prefix, char::MAX)
     }
 }

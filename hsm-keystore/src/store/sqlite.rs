@@ -111,7 +111,7 @@ impl Sqlite {
     }
 
     /// Writes a nameless file where a commit would write its journal.
-    pub async fn check_room(&self) -> Result<()> {
+    pub async fn check_room(&self, _: &str) -> Result<()> {
         self.run(0, |path| {
             if !path.exists() {
                 return Err(Fault::Missing);
@@ -122,6 +122,11 @@ impl Sqlite {
             Ok(tempfile::tempfile_in(folder)?.write_all(&[0; ROOM_FOR_A_COMMIT])?)
         })
         .await
+    }
+
+    /// Other processes cannot tell us what they write, so we look at short intervals.
+    pub fn changes(&self, _: &str) -> BoxStream<'static, ()> {
+        stream::repeat(()).then(|()| tokio::time::sleep(CHANGE_POLL)).boxed()
     }
 
     async fn reading<T: Send + 'static>(
@@ -145,11 +150,6 @@ impl Sqlite {
         });
         task.await.map_err(|error| StoreError::Failed(error.to_string()))?
     }
-}
-
-/// Other processes cannot tell us what they write, so we look at short intervals.
-pub fn changes() -> BoxStream<'static, ()> {
-    stream::repeat(()).then(|()| tokio::time::sleep(CHANGE_POLL)).boxed()
 }
 
 fn in_transaction<T>(

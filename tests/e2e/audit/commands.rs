@@ -35,7 +35,7 @@ fn every_request_is_shown_with_its_rule_and_no_secret() {
     };
     assert_eq!(field(&["--status", "403"], "identity"), [&*app.identity, &*stranger.identity]);
     assert_eq!(field(&["--key", "app-1"], "status"), [200, 200, 403, 400]);
-    assert_eq!(field(&["--key", "app-1", "--changes"], "outcome"), ["done", "failed"]);
+    assert_eq!(field(&["--key", "app-1", "--changes"], "outcome"), ["done"]);
     assert_eq!(field(&["--identity", &stranger.identity[..12]], "status"), [403]);
     let backwards = node.local(&["audit", "show", "--since", "1h", "--until", "2h"]).fails();
     assert!(backwards.contains("must be before"), "{backwards}");

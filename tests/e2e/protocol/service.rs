@@ -49,7 +49,8 @@ fn with_the_store_down_status_still_parses_and_no_key_is_called_absent() {
         (&status["keystore_unavailable"], status.get("keystore_latency")),
         (&json!(true), None)
     );
-    assert!(node.cli(&["status", "--short"]).succeeds().ends_with("key store down\n"));
+    let short = node.cli(&["status", "--short"]).run();
+    assert!(short.stdout.ends_with("key store down\n") && short.failure().contains("not ready"));
     client.get("/v1/ready").is_error(504, "key store is not reachable");
     // At once, since each waits for the store's timeout.
     std::thread::scope(|scope| {

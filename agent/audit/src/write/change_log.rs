@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -30,6 +30,8 @@ const ERROR_LIMIT: usize = 1024;
 #[derive(Clone)]
 pub struct ChangeLog {
     queue: mpsc::SyncSender<Job>,
+    /// Each job holds a weak reference, by which they are counted.
+    jobs: Arc<()>,
     pub(super) appender: Arc<Appender>,
 }
 
@@ -44,7 +46,7 @@ impl ChangeLog {
         std::thread::Builder::new()
             .name("audit-changes".into())
             .spawn(move || write_jobs(&for_thread, &jobs))?;
-        Ok(Self { queue, appender })
+        Ok(Self { queue, jobs: Arc::default(), appender })
     }
 
     /// Logs `change`, runs `work`, and logs how it went. If the outer result is an error, the log
@@ -85,6 +87,11 @@ impl ChangeLog {
         Ok(pending)
     }
 
+    /// Whether no record is waiting for the disk.
+    pub fn is_idle(&self) -> bool {
+        Arc::weak_count(&self.jobs) == 0
+    }
+
     /// The chain's bytes on disk, or as many of them as can be found.
     pub fn size(&self) -> u64 {
         let folder = &self.appender.folder;
@@ -109,7 +116,12 @@ impl ChangeLog {
     fn submit(&self, event: &str, body: &impl Serialize) -> Result<Written> {
         let (reply, written) = oneshot::channel();
         let payload = event::pack(Timestamp::now(), event, body)?;
-        let job = Job { payload, is_outcome: event == "outcome", reply };
+        let job = Job {
+            payload,
+            is_outcome: event == "outcome",
+            reply,
+            _counted: Arc::downgrade(&self.jobs),
+        };
         self.queue.try_send(job).ok().context("too many changes are waiting for the audit log")?;
         Ok(written)
     }
@@ -187,6 +199,7 @@ struct Job {
     payload: Payload,
     is_outcome: bool,
     reply: oneshot::Sender<Result<(), String>>,
+    _counted: Weak<()>,
 }
 
 /// Runs until every handle is gone.
