@@ -23,3 +23,14 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations: {summary: "a prunes requests less than a week old. Export, or raise audit.budget."}
+  - interval: 5s
+    input_series:
+      - {series: 'kesbox_fault{instance="a", fault="store_full"}', values: 0 1x20}
+      - {series: 'kesbox_fault{instance="a", fault="store_hung"}', values: 0x21}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: KesboxStoreHung, exp_alerts: []}
+      - eval_time: 1m
+        alertname: KesboxStoreFull
+        exp_alerts:
+          - exp_labels: {instance: a, fault: store_full, severity: critical}
+            exp_annotations: {summary: "The key store of a is full, so no key can be made and nobody blocked."}

@@ -21,6 +21,34 @@ groups:
         expr: kesbox_store_went_back == 1
         labels: {severity: critical}
         annotations: {summary: "The store is older than {{ $labels.instance }} has seen. Run kesbox store check."}
+      - alert: KesboxStoreHung
+        expr: kesbox_fault{fault="store_hung"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "The key store of {{ $labels.instance }} does not answer in time."}
+      - alert: KesboxStoreFull
+        expr: kesbox_fault{fault="store_full"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "The key store of {{ $labels.instance }} is full, so no key can be made and nobody blocked."}
+      - alert: KesboxStoreReadOnly
+        expr: kesbox_fault{fault="store_read_only"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "The key store of {{ $labels.instance }} is read-only, so no key can be made and nobody blocked."}
+      - alert: KesboxStoreUnwritable
+        expr: kesbox_fault{fault="store_unwritable"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "Writes to the key store of {{ $labels.instance }} fail. Run kesbox status."}
+      - alert: KesboxMemoryUnwritable
+        expr: kesbox_fault{fault="memory_unwritable"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} cannot write its memory of the store, and refuses names that it does not know."}
+      - alert: KesboxDiskNearlyFull
+        expr: kesbox_fault{fault="disk_nearly_full"} == 1
+        labels: {severity: warning}
+        annotations: {summary: "A disk of {{ $labels.instance }} is nearly full."}
+      - alert: KesboxNoRoomForChanges
+        expr: kesbox_fault{fault="no_room_for_changes"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} refuses changes to keys until its state folder has more room."}
       - alert: KesboxNoValidPolicy
         expr: kesbox_policy_valid == 0
         for: 1m

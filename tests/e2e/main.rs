@@ -22,4 +22,5 @@ mod recover;
 mod reload;
 mod secrets;
 mod signing;
+mod storage_faults;
 mod vault_client;

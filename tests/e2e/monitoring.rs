@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use kesbox::wire::Fault;
 use kesbox_harness::{Daemon, Fleet, Node, Port, Run, eventually, repository, tool};
 use serde_json::{Value, json};
 
@@ -9,6 +10,10 @@ use serde_json::{Value, json};
 fn the_alert_rules_pass_promtool() {
     let folder = repository().join("monitoring");
     tool("promtool").args(["check", "rules", "alerts.yml"]).current_dir(&folder).succeeds();
+    let rules = fs::read_to_string(folder.join("alerts.yml")).unwrap();
+    for fault in Fault::ALL.map(Fault::name) {
+        assert!(rules.contains(&format!("fault=\"{fault}\"")), "{fault} has no alert");
+    }
     tool("promtool").args(["test", "rules", "alerts.test.yml"]).current_dir(&folder).succeeds();
 }
 

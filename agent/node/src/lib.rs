@@ -23,3 +23,7 @@ mod verdict;
 pub use node::Node;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[cfg(test)]
+#[path = "../../../tests/simulation/mod.rs"]
+mod simulation;

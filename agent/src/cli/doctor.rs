@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use kesbox_keystore::Status;
 use kesbox_keystore::hsm::Worker;
 use kesbox_node::disks::Disks;
 use kesbox_node::status::Fault;
@@ -130,16 +131,19 @@ fn secrets(config: &Config) -> Result<Vec<Finding>> {
 
 fn keys(config: &Config) -> Result<Vec<Finding>> {
     let session = Session::open(&config.path)?;
-    let latency = session.block_on(session.keystore.ready())?;
-    access(&config.state, AccessFlags::W_OK).with_context(|| {
-        format!("cannot write to {}; give it to the server's user", config.state.display())
-    })?;
-    session.block_on(session.keystore.check_writes());
-    let status = session.keystore.status();
+    let latency = session.block_on(session.keystore.ready());
+    if latency.is_ok() {
+        access(&config.state, AccessFlags::W_OK).with_context(|| {
+            format!("cannot write to {}; give it to the server's user", config.state.display())
+        })?;
+        session.block_on(session.keystore.check_writes());
+    }
+    let status = Status { store: latency.clone(), ..session.keystore.status() };
     let faults = Fault::of_storage(&status, &Disks::of(config).measure());
     let faults =
         Vec::from_iter(faults.iter().map(|(fault, why)| format!("{}: {why}", fault.name())));
     ensure!(faults.is_empty(), faults.join("; "));
+    let latency = latency?;
     let mut findings = vec![
         Good(format!("the HSM holds this store's wrapping key, {}", config.hsms[0].key)),
         Good(format!("the store answers in {latency:.1?}")),

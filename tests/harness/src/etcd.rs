@@ -23,6 +23,8 @@ pub struct Etcd {
     /// A certificate that the cluster admits.
     pub client: Credentials,
     server: Credentials,
+    /// In bytes. Zero is etcd's default.
+    quota: u64,
     folder: TempDir,
 }
 
@@ -44,6 +46,7 @@ impl Etcd {
             members: (0..size).map(member).collect(),
             client: pki.client(),
             server: pki.server(),
+            quota: 0,
             pki,
             folder: TempDir::new().unwrap(),
         };
@@ -103,6 +106,7 @@ impl Etcd {
             ])
             .args(["--listen-client-urls", url, "--advertise-client-urls", url])
             .arg("--client-cert-auth")
+            .arg(format!("--quota-backend-bytes={}", self.quota))
             .args([Path::new("--trusted-ca-file"), &self.pki.ca_file()])
             .args([Path::new("--cert-file"), &self.server.cert_file])
             .args([Path::new("--key-file"), &self.server.key_file]);
@@ -120,6 +124,13 @@ impl Etcd {
             let is_healthy = || self.ctl_at(index, &["endpoint", "health"]).run().code == Some(0);
             eventually("etcd serves", is_healthy);
         }
+    }
+
+    /// Returns at once, since a member with an alarm does not count as healthy.
+    pub fn restart_with_quota(&mut self, bytes: Option<u64>) {
+        self.kill_all();
+        self.quota = bytes.unwrap_or(0);
+        (0..self.members.len()).for_each(|index| self.start(index));
     }
 
     /// Discards all history.

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
-use crate::{Daemon, Node, tool};
+use crate::{Daemon, Node, Run, eventually, tool};
 
 /// A tmpfs in a mount namespace of its own, which a node sees as its folder `disk`.
 pub struct SmallDisk {
@@ -42,6 +42,17 @@ impl SmallDisk {
         let full = std::iter::repeat_with(|| filler.write_all(&[0; 1 << 16])).find_map(Result::err);
         assert_eq!(full.unwrap().kind(), ErrorKind::StorageFull);
         filler.set_len(filler.metadata().unwrap().len().saturating_sub(spare)).unwrap();
+    }
+
+    /// `mode` is `ro` or `rw`.
+    pub fn remount(&self, mode: &str) {
+        let (target, option) =
+            (format!("--target={}", self.holder.pid()), format!("remount,bind,{mode}"));
+        let flags = [&*target, "-U", "-m", "--preserve-credentials", "mount", "-o", &option];
+        // It is refused while any file is open for writing.
+        eventually("the disk is remounted", || {
+            tool("nsenter").args(flags).arg(&self.mount).run().code == Some(0)
+        });
     }
 
     pub fn clear(&self) {

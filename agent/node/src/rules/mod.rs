@@ -192,8 +192,12 @@ impl RuleSource {
 
     /// Why the node refuses requests for want of rules.
     pub fn not_serving(&self) -> Option<String> {
-        let has_none = !self.parts.rules.load().are_valid();
-        self.report().behind.clone().filter(|_| has_none || Moment::now() >= self.lease.end())
+        let (has_none, overdue) =
+            (!self.parts.rules.load().are_valid(), self.lease.end().elapsed());
+        // A lease shorter than the checks' interval is often overdue for a moment.
+        let is_stuck = overdue > Duration::from_secs(1) && self.lease.renewed().as_of.is_some();
+        let behind = self.report().behind.clone().filter(|_| has_none || !overdue.is_zero());
+        behind.or_else(|| is_stuck.then(|| "the lease has ended, and has not been renewed".into()))
     }
 
     /// The latest state, without waiting for a change in progress.
