@@ -61,6 +61,6 @@ fn colour(server: Kind) -> &'static str {
         Kind::Kesbox => "#0b62d6",
         Kind::Inline | Kind::Crowded => "#7db1f5",
         Kind::Vault => "#d98a1f",
-        Kind::External => "#8250df",
+        Kind::Other | Kind::External => "#8250df",
     }
 }

@@ -46,6 +46,10 @@ struct Options {
     #[arg(long, value_delimiter = ',')]
     servers: Vec<Kind>,
 
+    /// Another kesbox program, such as the last release, to send the same requests
+    #[arg(long, value_name = "FILE")]
+    other: Option<PathBuf>,
+
     /// The length of each run
     #[arg(long, default_value_t = 1.0)]
     seconds: f64,
@@ -135,7 +139,8 @@ fn requests(options: &Options, cores: &Cores, page: &Page) -> Result<Vec<Row>> {
     let scenarios: Vec<_> = SCENARIOS.into_iter().filter(|s| options.selects(s.name)).collect();
     let start = |takes_part: &dyn Fn(Kind) -> bool| {
         let kinds: Vec<_> = options.kinds().into_iter().filter(|&kind| takes_part(kind)).collect();
-        cores.start_apart(|| servers::start(&kinds, options.crowd, options.external.as_ref()))
+        let (other, external) = (options.other.as_deref(), options.external.as_ref());
+        cores.start_apart(|| servers::start(&kinds, options.crowd, other, external))
     };
     // Servers of their own: these have no freed memory to reuse, and leave none to the others.
     let idle = idle_costs(&start(&|kind| options.selects(IDLE) && kind.holds_idle_connections())?)?;
@@ -174,11 +179,15 @@ impl Options {
     }
 
     fn kinds(&self) -> Vec<Kind> {
-        match (&self.servers[..], &self.external) {
+        let mut kinds = match (&self.servers[..], &self.external) {
             ([], None) => vec![Kind::Floor, Kind::Kesbox, Kind::Inline, Kind::Crowded, Kind::Vault],
             ([], Some(_)) => vec![Kind::Floor, Kind::External],
             (chosen, _) => chosen.to_vec(),
+        };
+        if self.other.is_some() && !kinds.contains(&Kind::Other) {
+            kinds.push(Kind::Other);
         }
+        kinds
     }
 
     fn method(&self) -> String {

@@ -4,7 +4,7 @@ use crate::load::Sample;
 use crate::markdown::{Table, figure, mebibytes, millis};
 use crate::servers::Kind;
 
-pub const TABLE: Table<11> = Table {
+pub const TABLE: Table<12> = Table {
     text_columns: 2,
     columns: [
         ("Scenario", 16),
@@ -18,6 +18,7 @@ pub const TABLE: Table<11> = Table {
         ("Busy", 4),
         ("Peak MiB", 8),
         ("Anon MiB", 8),
+        ("× other", 7),
     ],
 };
 
@@ -25,7 +26,8 @@ pub const LEGEND: &str = "\
 CPU is the server's, HSM worker included, for each request or, in bulk, for each key. \"× floor\" \
 is that over the floor's, which runs on HTTP/1.1 with 32 connections except beside handshakes. \
 \"Vault ×\" is Vault's over it. Busy is the share of its core that the server used. Peak \
-is resident memory, which counts the program's file in agent and worker alike; Anon leaves files out.";
+is resident memory, which counts the program's file in agent and worker alike; Anon leaves files out. \
+\"× other\" is CPU over that of the kesbox at --other.";
 
 /// The rounds of one scenario on one server.
 pub struct Runs {
@@ -40,7 +42,7 @@ pub struct Row {
     pub server: Kind,
     /// `None` for a server whose processes are unknown.
     pub cpu_micros: Option<f64>,
-    pub cells: [String; 11],
+    pub cells: [String; 12],
 }
 
 /// One row for each server. A ratio is taken within each round, whose runs are seconds apart,
@@ -67,6 +69,7 @@ pub fn rows(scenario: &'static str, all: &[Runs]) -> Vec<Row> {
                 .map_or("-".into(), |share| format!("{:.0}%", share * 100.0)),
             mebibytes(most(|sample| sample.peak_kib)),
             mebibytes(most(|sample| sample.anonymous_kib)),
+            figure(ratio(Some(runs), peer(Kind::Other))),
         ];
         Row { scenario, server: runs.server, cpu_micros, cells }
     };
@@ -114,12 +117,16 @@ mod tests {
             runs(Kind::Floor, 1, [10, 20, 40]),
             runs(Kind::Kesbox, 10, [200, 800, 400]),
             runs(Kind::External, 1, [0, 0, 0]),
+            runs(Kind::Other, 1, [10, 40, 20]),
         ];
         let rows = rows("s", &all);
         assert_eq!(
             rows[1].cells[2..],
-            ["40.0", "2.00", "-", "1000", "0.250", "12.0", "40%", "800", "400"]
+            ["40.0", "2.00", "-", "1000", "0.250", "12.0", "40%", "800", "400", "2.00"]
         );
-        assert_eq!(rows[2].cells[2..], ["-", "-", "-", "1000", "0.250", "12.0", "-", "-", "-"]);
+        assert_eq!(
+            rows[2].cells[2..],
+            ["-", "-", "-", "1000", "0.250", "12.0", "-", "-", "-", "-"]
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! The servers that are measured. Those started here share one CA and one client certificate.
 
 use std::any::Any;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
 use std::{fmt, thread};
@@ -28,6 +28,8 @@ pub enum Kind {
     Inline,
     /// kesbox with many hot keys, policies and identities
     Crowded,
+    /// The kesbox at --other, configured like the default
+    Other,
     /// Vault Transit in memory, with its root token and no audit device
     Vault,
     /// The server at --address
@@ -68,14 +70,23 @@ pub struct Server {
 }
 
 /// Starts each kind on the calling thread's core.
-pub fn start(kinds: &[Kind], crowd: u32, external: Option<&External>) -> Result<Vec<Server>> {
+pub fn start(
+    kinds: &[Kind],
+    crowd: u32,
+    other: Option<&Path>,
+    external: Option<&External>,
+) -> Result<Vec<Server>> {
     let site = Site::create();
     let start = |&kind: &Kind| {
         eprintln!("Starting {kind}");
         let server = match kind {
             Kind::Floor => site.floor()?,
-            Kind::Kesbox | Kind::Inline => site.kesbox(kind, 1),
-            Kind::Crowded => site.kesbox(kind, crowd),
+            Kind::Kesbox | Kind::Inline => site.kesbox(kind, 1, None),
+            Kind::Crowded => site.kesbox(kind, crowd, None),
+            Kind::Other => {
+                let program = other.context("the other kesbox needs --other")?;
+                site.kesbox(kind, 1, Some(&program.canonicalize().context("--other")?))
+            }
             Kind::Vault => site.transit(),
             Kind::External => external.context("the external server needs --address")?.server()?,
         };
@@ -95,12 +106,12 @@ impl Kind {
                 matches!(scenario.work, Work::Generate | Work::Decrypt)
                     && !matches!(scenario.transport, Transport::Handshakes { .. })
             }),
-            Self::Kesbox | Self::Vault | Self::External => Some(scenario),
+            Self::Kesbox | Self::Other | Self::Vault | Self::External => Some(scenario),
         }
     }
 
     pub fn holds_idle_connections(self) -> bool {
-        matches!(self, Self::Kesbox | Self::External)
+        matches!(self, Self::Kesbox | Self::Other | Self::External)
     }
 }
 
@@ -123,7 +134,7 @@ impl Server {
     /// How often a kesbox started here has had its HSM unwrap a key.
     pub fn unwraps(&self) -> Option<u64> {
         let (node, _) = self.parts.downcast_ref::<(Node, Option<Fleet>)>()?;
-        Some(unwraps(node))
+        (self.kind != Kind::Other).then(|| unwraps(node))
     }
 }
 
@@ -193,8 +204,11 @@ impl Site {
         Ok(Server::with_one_key(Kind::Floor, endpoint, floor))
     }
 
-    fn kesbox(&self, kind: Kind, size: u32) -> Server {
+    fn kesbox(&self, kind: Kind, size: u32, program: Option<&Path>) -> Server {
         let mut node = self.node();
+        if let Some(program) = program {
+            node.run_through(&["sh", "-c", r#"shift; exec "$0" "$@""#, &program.to_string_lossy()]);
+        }
         let fleet = (kind != Kind::Inline).then(|| self.fleet(size));
         match &fleet {
             Some(fleet) => site::govern(&mut node, fleet),
