@@ -6,9 +6,7 @@ pub mod cli;
 pub mod client;
 mod dev;
 pub mod migrate;
-mod recovery;
 mod server;
-mod session;
 pub mod signing;
 pub mod vault;
 

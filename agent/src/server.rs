@@ -43,7 +43,8 @@ async fn serve(path: &Path, flags: Overrides, on_listening: impl FnOnce(SocketAd
 
     // Not a log line: scripts wait for it, whatever `log.error` says.
     eprintln!("kesbox {VERSION} listening on https://{address}");
-    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    // systemd's "ready" means only that we listen, and its errno starts at 0, which means ready.
+    let _ = sd_notify::notify(&[NotifyState::Errno(background::NOT_READY), NotifyState::Ready]);
     on_listening(address);
     tokio::select! {
         () = cores.accept_from(listener) => {}

@@ -3,3 +3,4 @@
 pub mod console;
 pub mod files;
 pub mod inert;
+pub mod time;

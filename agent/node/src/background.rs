@@ -16,6 +16,9 @@ use crate::failure::{Failure, Result};
 use crate::tls::EXPIRY_WARNING;
 use kesbox_audit::{Action, Change};
 
+/// The unit's `StatusErrno` while the node is not ready. Programs read that, and people the text.
+pub const NOT_READY: u32 = nix::libc::EAGAIN as u32;
+
 /// Follows each load of the configuration.
 pub async fn apply(node: &Arc<Node>, config: &Config) {
     warn_of_expiry(node);
@@ -77,12 +80,12 @@ pub async fn run(node: &Node) {
 async fn report_readiness(node: &Node) {
     let mut reported = None;
     loop {
-        let status = match node.known_fault() {
-            None => "ready".to_owned(),
-            Some(fault) => format!("not ready: {}", fault.replace('\n', " ")),
+        let (errno, status) = match node.known_fault() {
+            None => (0, "ready".to_owned()),
+            Some(fault) => (NOT_READY, format!("not ready: {}", fault.replace('\n', " "))),
         };
         if reported.as_ref() != Some(&status) {
-            let _ = sd_notify::notify(&[NotifyState::Status(&status)]);
+            let _ = sd_notify::notify(&[NotifyState::Errno(errno), NotifyState::Status(&status)]);
             tracing::info!("the node is {status}");
             reported = Some(status);
         }

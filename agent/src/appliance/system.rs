@@ -1,16 +1,13 @@
 //! The running system, as systemd's tools and the kernel show it.
 
-use std::ffi::OsStr;
 use std::io::Write;
 use std::net::IpAddr;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::User;
 
-use super::AGENT_CONFIG;
 use super::protocol::Health;
 use crate::files;
 
@@ -38,12 +35,7 @@ pub fn run_with_input(command: &mut Command, input: &[u8]) -> Result<String> {
     let _ = child.stdin.take().expect("it is piped").write_all(input);
     let output = child.wait_with_output()?;
     let said = String::from_utf8_lossy(&output.stderr);
-    // Our own commands explain themselves in full.
-    let complaint = said.split_once("Error: ").map_or_else(
-        || format!("{program} failed ({}): {}", output.status, last_lines(&said)),
-        |(_, ours)| ours.trim().to_owned(),
-    );
-    ensure!(output.status.success(), complaint);
+    ensure!(output.status.success(), "{program} failed ({}): {}", output.status, last_lines(&said));
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
@@ -51,38 +43,13 @@ pub fn systemctl(arguments: &[&str]) -> Result<String> {
     run(Command::new("systemctl").args(arguments))
 }
 
-/// `kesbox ARGUMENTS` as the agent's user, in its sandbox and with its variables. `properties`
-/// are more settings for its unit.
-pub fn as_agent(properties: &[&str], arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
-    as_agent_with(files::folder_of(AGENT_CONFIG.as_ref()), properties, arguments)
-}
-
-/// The same, with the settings in another folder.
-pub fn as_agent_with(
-    settings: &Path,
-    properties: &[&str],
-    arguments: impl IntoIterator<Item: AsRef<OsStr>>,
-) -> Command {
-    let mut command = Command::new("systemd-run");
-    command
-        .args(["--quiet", "--pipe", "--wait", "--collect", "--expand-environment=no"])
-        // The image gives the agent's sandbox to every unit with this prefix.
-        .arg(format!("--unit=kesbox-task-{}", hex::encode(kesbox_keystore::crypto::random::<8>())))
-        .args(["--uid=kesbox", "--property=StateDirectory=kesbox/agent"])
-        .args(["--property=StateDirectoryMode=0700"])
-        .arg(format!("--property=EnvironmentFile=-{}/secrets/environment", settings.display()))
-        .args(properties.iter().map(|property| format!("--property={property}")))
-        .arg("/usr/bin/kesbox")
-        .args(arguments);
-    command
-}
-
 pub fn agent() -> Result<Agent> {
-    let shown = systemctl(&["show", AGENT, "--property=SubState,StatusText,NRestarts,Job"])?;
+    let shown =
+        systemctl(&["show", AGENT, "--property=SubState,StatusErrno,StatusText,NRestarts,Job"])?;
     let property = |name| value_of(&shown, name).unwrap_or_default();
-    let (health, says) = match (property("SubState"), property("StatusText")) {
-        ("running", says @ "ready") => (Health::Ready, says.to_owned()),
-        ("running", says) => (Health::Up, says.to_owned()),
+    let (health, says) = match (property("SubState"), property("StatusErrno")) {
+        ("running", "0") => (Health::Ready, property("StatusText").to_owned()),
+        ("running", _) => (Health::Up, property("StatusText").to_owned()),
         (state, _) => (Health::Down, format!("not running ({state})")),
     };
     let has_crashed = property("NRestarts") != "0";

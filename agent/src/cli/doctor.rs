@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use kesbox_jobs::Session;
 use kesbox_keystore::Status;
 use kesbox_keystore::hsm::Worker;
 use kesbox_node::disks::Disks;
@@ -18,7 +19,6 @@ use super::output::{Inert, date, print_json, print_line};
 use crate::bundles::read_trust;
 use crate::config::{BundleSettings, Config, Overrides};
 use crate::files::MIB;
-use crate::session::Session;
 use crate::signing::BlockingArtifacts;
 use crate::tls::{Acceptor, EXPIRY_WARNING};
 
@@ -130,15 +130,16 @@ fn secrets(config: &Config) -> Result<Vec<Finding>> {
 }
 
 fn keys(config: &Config) -> Result<Vec<Finding>> {
-    let session = Session::open(&config.path)?;
-    let latency = session.block_on(session.keystore.ready());
+    let session = Session::new(&config.path)?;
+    let keystore = session.keystore()?;
+    let latency = session.block_on(keystore.ready());
     if latency.is_ok() {
         access(&config.state, AccessFlags::W_OK).with_context(|| {
             format!("cannot write to {}; give it to the server's user", config.state.display())
         })?;
-        session.block_on(session.keystore.check_writes());
+        session.block_on(keystore.check_writes());
     }
-    let status = Status { store: latency.clone(), ..session.keystore.status() };
+    let status = Status { store: latency.clone(), ..keystore.status() };
     let faults = Fault::of_storage(&status, &Disks::of(config).measure());
     let faults =
         Vec::from_iter(faults.iter().map(|(fault, why)| format!("{}: {why}", fault.name())));

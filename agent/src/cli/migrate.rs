@@ -4,14 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use globset::Glob;
-use kesbox_keystore::kes_file::KesKey;
-use kesbox_policy::Quoted;
+use kesbox_jobs::Session;
+use kesbox_jobs::migrate::{self, Selection};
 
-use super::output::{Inert, print_json, print_line, print_rows};
-use crate::audit::{Action, Change};
-use crate::migrate::source::{self, Source};
-use crate::migrate::{Equivalent, KesFacts, Report, Selection, Target, move_keys};
-use crate::session::Session;
+use super::output::{Inert, print_json, print_line};
+use super::terminal::Terminal;
+use crate::migrate::{Equivalent, KesFacts, source};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("job").required(true).multiple(true))]
@@ -89,51 +87,14 @@ impl Args {
         }
 
         let mut source = source::open(&self.from)?;
-        let location = source.to_string();
-        let report = match &self.to {
-            Some(config) if !self.dry_run => {
-                let session = Session::open(config)?;
-                self.move_keys(&mut *source, Some(&mut |keys| store(&session, &location, keys)))?
-            }
-            _ => self.move_keys(&mut *source, None)?,
-        };
-        if self.json { print_json(&report) } else { self.print(&location, &report) }?;
-        ensure!(
-            report.not_moved.is_empty(),
-            "{} of {} entries cannot be moved; mend them, or pass --skip NAME for one that is no key",
-            report.not_moved.len(),
-            report.entries
-        );
-        Ok(())
-    }
-
-    fn move_keys(&self, source: &mut dyn Source, target: Option<&mut Target>) -> Result<Report> {
+        let session = self.to.as_deref().filter(|_| !self.dry_run).map(Session::new).transpose()?;
         let selection = self.selection.selection();
-        let progress = super::progress::Progress::new("keys");
-        move_keys(source, &selection, target, |done, total| progress.show(done, total))
-    }
-
-    fn print(&self, location: &str, report: &Report) -> Result<()> {
-        for name in &report.deleted_since {
-            print_line(format_args!(
-                "{} was moved before and then deleted; it stays so",
-                Quoted(name)
-            ))?;
+        let report = migrate::run(session.as_ref(), &mut *source, &selection, &Terminal)?;
+        match self.json {
+            true => print_json(&report)?,
+            false => report.show(&*source, self.dry_run, &Terminal)?,
         }
-        for (name, reason) in &report.not_moved {
-            print_line(format_args!("{} is not moved: {}", Quoted(name), Inert(reason)))?;
-        }
-        let mut counts = vec![("Entries", report.entries)];
-        if self.dry_run {
-            counts.push(("Ready to move", report.readable));
-        } else {
-            counts.push(("Moved and checked", report.added));
-            counts.push(("Already there", report.already_there + report.deleted_since.len()));
-        }
-        counts.extend([("Skipped", report.skipped), ("Not moved", report.not_moved.len())]);
-        let dry_run = if self.dry_run { " (a dry run, which opens no target)" } else { "" };
-        print_line(format_args!("Read {}{dry_run}.", Inert(location)))?;
-        print_rows(&counts)
+        report.expect_complete()
     }
 
     fn write_config(&self, folder: &Path) -> Result<()> {
@@ -146,16 +107,6 @@ impl Args {
         ))?;
         equivalent.notes.iter().try_for_each(|note| print_line(format_args!("- {}", Inert(note))))
     }
-}
-
-fn store(
-    session: &Session,
-    location: &str,
-    keys: Vec<(String, KesKey)>,
-) -> Result<Vec<Result<kesbox_keystore::Moved, kesbox_keystore::KeyError>>> {
-    let names = Vec::from_iter(keys.iter().map(|(name, _)| name));
-    let change = Change::new(Action::Migrate).with("source", location).with("keys", names);
-    session.apply(change, session.keystore.migrate_keys(keys))
 }
 
 /// Splits at the last `=`, which old names may hold and new ones cannot.

@@ -17,12 +17,12 @@ mod metric;
 mod migrate;
 pub mod output;
 mod policy;
-mod progress;
 pub mod recover;
 mod server;
 mod signer;
 mod status;
 pub mod store;
+mod terminal;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use clap::ColorChoice;
-use jiff::Timestamp;
+pub use kesbox_base::time::date;
 use serde::Serialize;
 
 pub use crate::inert::Inert;
@@ -61,14 +61,6 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 /// Prints labels and inert values in two columns.
 pub fn print_rows(rows: &[(&str, impl Display)]) -> Result<()> {
     Format::default().rows(rows)
-}
-
-/// A time to the second, in UTC. KES dates its oldest keys to the year 1.
-pub fn date(time: Timestamp) -> String {
-    match time < Timestamp::UNIX_EPOCH {
-        true => "unknown".into(),
-        false => time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string(),
-    }
 }
 
 // The flags of every KES command that displays something.

@@ -1,12 +1,10 @@
 //! Moving from KES: its keys, and the meaning of its configuration.
 
 mod kes_config;
-mod keys;
 mod rules;
 mod settings;
 pub mod source;
 
 #[doc(hidden)] // For tests/fuzz, which must read a store's settings without opening it.
 pub use kes_config::Store as KesStore;
-pub use keys::{Report, Selection, Target, move_keys};
 pub use settings::{Equivalent, KesFacts};

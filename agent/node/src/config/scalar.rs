@@ -13,20 +13,22 @@ use zeroize::Zeroizing;
 use kesbox_base::files::{self, MIB};
 use kesbox_base::inert::Inert;
 
-/// Reads a YAML file. An error names the file and line, and quotes none of its neighbours,
-/// which may hold a password.
 pub fn read_yaml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
     let text = Zeroizing::new(files::read_text(path, 16 * MIB)?);
-    serde_saphyr::from_str_with_options(&text, serde_saphyr::options! { with_snippet: false })
-        .map_err(|error| {
-            let message = Inert(error.render_with_formatter(&serde_saphyr::UserMessageFormatter));
-            // Text copied from a web page has these, and they look like spaces in an editor.
-            match text.lines().position(|line| line.contains('\u{a0}')) {
-                Some(index) => anyhow!("{message}; note the no-break space on line {}", index + 1),
-                None => anyhow!("{message}"),
-            }
-        })
-        .with_context(|| path.display().to_string())
+    parse_yaml(&text).with_context(|| path.display().to_string())
+}
+
+/// An error names the line, and quotes none of its neighbours, which may hold a password.
+pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
+    let options = serde_saphyr::options! { with_snippet: false };
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+        let message = Inert(error.render_with_formatter(&serde_saphyr::UserMessageFormatter));
+        // Text copied from a web page has these, and they look like spaces in an editor.
+        match text.lines().position(|line| line.contains('\u{a0}')) {
+            Some(index) => anyhow!("{message}; note the no-break space on line {}", index + 1),
+            None => anyhow!("{message}"),
+        }
+    })
 }
 
 /// A value parsed from its text, or from the environment if that is wholly `${NAME}`.

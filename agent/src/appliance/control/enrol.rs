@@ -15,13 +15,11 @@ use anyhow::{Context, Result, ensure};
 use kesbox_policy::{Expected, Quoted, is_valid_name};
 use zeroize::Zeroizing;
 
-use super::remote::Running;
-use super::trial::{self, Purpose};
+use super::trial::Purpose;
 use super::{Caller, Control, receive_bundle, state};
 use crate::appliance::channel::Channel;
 use crate::appliance::disk_recovery::SealedDiskKey;
-use crate::appliance::protocol::{Enrolment, Shares, StoreSetup};
-use crate::appliance::remote::task::Task;
+use crate::appliance::protocol::{Enrolment, Shares};
 use crate::appliance::settings::{self, File, Settings};
 use crate::appliance::{SHARES, stored, system};
 use crate::audit::Action;
@@ -88,18 +86,6 @@ impl Control {
             disk: SealedDiskKey::published()?.map(|key| key.shares).unwrap_or_default(),
         })
     }
-}
-
-/// Creates or joins the store, and starts the agent.
-pub(super) fn set_up(enrolment: &Enrolment, settings: &Settings) -> Result<()> {
-    let (store, custodians) = (enrolment.store, settings.sheet.custodians());
-    Running::start(&Task::SetUp { store, custodians })?.end()?;
-    if store == StoreSetup::Empty {
-        return Ok(());
-    }
-    // SoftHSM does not sync the wrapping key that it has just made.
-    nix::unistd::sync();
-    trial::restart_agent()
 }
 
 /// Returns the PIN of the built-in token, which is made on first use.

@@ -7,10 +7,12 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::appliance::settings::{CONFIG, Settings};
+use super::running::Running;
+use crate::appliance::remote::task::Task;
+use crate::appliance::settings::Settings;
 use crate::appliance::{RUNTIME, firewall, system};
 use crate::files::{self, Access};
 
@@ -46,11 +48,7 @@ impl Staged {
     /// Has the agent's user read the configuration, since root should not follow its paths.
     pub fn checked(settings: &Settings) -> Result<Self> {
         let staged = Self::new(Some(settings))?;
-        let folder = staged.0.path().join("agent");
-        let mut check = system::as_agent_with(&folder, &[], ["appliance", "check-config"]);
-        system::run(check.arg(folder.join(CONFIG))).map_err(|error| {
-            anyhow!(error.to_string().replace(&format!("{}/", folder.display()), ""))
-        })?;
+        Running::start(&Task::CheckConfig(staged.0.path().join("agent")))?.end()?;
         Ok(staged)
     }
 }

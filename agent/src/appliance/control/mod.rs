@@ -5,6 +5,7 @@ mod console;
 mod enrol;
 mod install;
 mod remote;
+mod running;
 mod state;
 mod status;
 mod trial;

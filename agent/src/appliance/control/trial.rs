@@ -10,10 +10,12 @@ use anyhow::{Context, Result, ensure};
 use kesbox_policy::{Digest, Expected};
 
 use super::install::{Installer, Staged};
+use super::running::Running;
 use super::{Caller, Control, receive_bundle};
 use crate::appliance::channel::Channel;
 use crate::appliance::disk_recovery;
-use crate::appliance::protocol::{Enrolment, Health, Verdict};
+use crate::appliance::protocol::{Enrolment, Health, StoreSetup, Verdict};
+use crate::appliance::remote::task::Task;
 use crate::appliance::settings::{self, Settings};
 use crate::appliance::system::{self, AGENT};
 use crate::audit::{Action, Change};
@@ -104,7 +106,7 @@ impl Control {
             return Ok(Verdict::NotYet("this connection is older than the settings".into()));
         }
         let ready = match &trial.purpose {
-            Purpose::Enrolment(enrolment) => super::enrol::set_up(enrolment, &trial.settings),
+            Purpose::Enrolment(enrolment) => set_up(enrolment, &trial.settings),
             Purpose::Change { agent_was } => match worse_than(*agent_was)? {
                 Some(verdict) => return Ok(verdict),
                 None => Ok(()),
@@ -174,13 +176,25 @@ impl Control {
     }
 }
 
+/// Creates or joins the store, and starts the agent.
+fn set_up(enrolment: &Enrolment, settings: &Settings) -> Result<()> {
+    let (store, custodians) = (enrolment.store, settings.sheet.custodians());
+    Running::start(&Task::SetUp { store, custodians })?.end()?;
+    if store == StoreSetup::Empty {
+        return Ok(());
+    }
+    // SoftHSM does not sync the wrapping key that it has just made.
+    nix::unistd::sync();
+    restart_agent()
+}
+
 /// Why a change cannot be confirmed yet, if the agent has not caught up with what it was.
 pub(super) fn worse_than(was: Health) -> Result<Option<Verdict>> {
     let agent = system::agent()?;
     Ok((agent.health < was).then(|| Verdict::NotYet(format!("the agent is {}", agent.says))))
 }
 
-pub(super) fn restart_agent() -> Result<()> {
+fn restart_agent() -> Result<()> {
     if system::systemctl(&["restart", AGENT]).is_ok() {
         return Ok(());
     }

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::remote::Record;
+use super::running::Record;
 use super::{Caller, Control, receive_bundle, state, trial};
 use crate::appliance::channel::Channel;
 use crate::appliance::protocol::{Health, Verdict};

@@ -3,20 +3,18 @@
 //! The same keys give the same bytes from any kind of store, so that a signer can check the hash.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::Path;
+use std::fmt;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use kesbox_jobs::migrate::{Entry, Selection, Source, move_keys};
 use kesbox_keystore::Moved;
 use kesbox_keystore::kes_file::{self, KesKey};
-use kesbox_policy::{Quoted, is_valid_name};
+use kesbox_policy::Quoted;
 use zeroize::Zeroizing;
 
 use crate::inert::Inert;
-use crate::migrate::source::Source;
-use crate::migrate::{Selection, move_keys};
 
-/// Each takes a page of the appliance's memory.
+/// The appliance holds all the keys of an order in memory at once.
 const MOST_KEYS: usize = 100_000;
 
 type Entries = BTreeMap<String, Zeroizing<String>>;
@@ -32,7 +30,7 @@ pub fn pack(source: &mut dyn Source, selection: &Selection) -> Result<Zeroizing<
         );
         Ok(keys.iter().map(|_| Ok(Moved::Added)).collect())
     };
-    let report = move_keys(source, selection, Some(&mut collect), |_, _| {})?;
+    let report = move_keys(source, selection, Some(&mut collect), |_| {})?;
     if let Some((name, reason)) = report.not_moved.first_key_value() {
         bail!(
             "{} entries cannot be moved, and `kesbox migrate --dry-run` lists them; mend them, or \
@@ -45,29 +43,31 @@ pub fn pack(source: &mut dyn Source, selection: &Selection) -> Result<Zeroizing<
     Ok(serde_json::to_vec(&entries)?.into())
 }
 
-/// Creates `folder` as a KES `fs` store.
-pub(super) fn unpack(packed: &[u8], folder: &Path) -> Result<()> {
-    // serde's own error could quote a key.
-    let Ok(entries) = serde_json::from_slice::<Entries>(packed) else {
-        bail!("the input is not a set of KES keys");
-    };
-    fs::create_dir(folder)?;
-    for (name, entry) in entries {
-        ensure!(is_valid_name(&name), "{} is not the name of a key", Quoted(&name));
-        fs::write(folder.join(name), &*entry)?;
+/// What [`pack`] made, as a store to migrate from.
+pub(super) struct Uploaded(Entries);
+
+impl Uploaded {
+    pub fn read(packed: &[u8]) -> Result<Self> {
+        // serde's own error could quote a key.
+        let entries = serde_json::from_slice(packed).ok();
+        entries.map(Self).context("the input is not a set of KES keys")
     }
-    Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl Source for Uploaded {
+    fn names(&self) -> Result<Vec<String>> {
+        Ok(self.0.keys().cloned().collect())
+    }
 
-    #[test]
-    fn a_name_cannot_leave_the_folder() {
-        let scratch = tempfile::tempdir().unwrap();
-        let error = unpack(br#"{"../outside": ""}"#, &scratch.path().join("keys")).unwrap_err();
-        assert!(error.to_string().contains("not the name of a key"));
-        assert!(!scratch.path().join("outside").exists());
+    fn read(&mut self, names: &[String]) -> Result<Vec<Entry>> {
+        let entry =
+            |name| Ok(self.0.get(name).context("it is not there")?.as_bytes().to_vec().into());
+        Ok(names.iter().map(entry).collect())
+    }
+}
+
+impl fmt::Display for Uploaded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the uploaded keys")
     }
 }

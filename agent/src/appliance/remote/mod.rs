@@ -5,6 +5,7 @@
 
 pub mod kes_keys;
 pub mod order;
+mod report;
 pub mod task;
 
 use std::io::Write;
@@ -14,6 +15,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::report::Report;
 use super::channel::Channel;
 use crate::audit::Cursor;
 
@@ -52,13 +54,6 @@ pub enum Reply<T> {
     /// A stream follows. It counts only if `Done` comes after it.
     Data,
     Done(T),
-}
-
-/// What a `kesbox` command on the appliance printed, and why it failed if it did.
-#[derive(Serialize, Deserialize)]
-pub struct Report {
-    pub output: String,
-    pub error: Option<String>,
 }
 
 /// Waits for the end of an operation, and writes any data that comes first to `sink`.

@@ -14,7 +14,7 @@ use crate::files::MIB;
 
 pub const KIND: &str = "order";
 const FILE: &str = "order.json";
-/// The appliance holds an input in memory several times over.
+/// An appliance may have only 2 GiB of memory, and holds an input there several times over.
 pub const INPUT_LIMIT: u64 = 256 * MIB;
 /// The name under which an input is sealed to the one-time key.
 pub const INPUT: &str = "input";
@@ -26,11 +26,12 @@ pub struct Order {
     pub action: Action,
     pub expires: Timestamp,
     pub appliance: Target,
-    /// Of the backup, or of KES's keys.
+    /// The hash of what comes with the order: a backup, or KES's keys. It is too large or too
+    /// secret to be in the order itself, so this is what ties it to the signatures.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub input_sha256: Option<Digest>,
-    /// The fingerprint of the backup's. Anyone can make a store that lists the right custodians and
-    /// keep its shares, so only this tells the signers whose backup it is.
+    /// The fingerprint of the backup's recovery key. Anyone can make a store that lists the right
+    /// custodians and keep its shares, so only this tells the signers whose backup it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recovery_key: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -75,11 +76,12 @@ pub struct Target {
     /// The age key to which shares and inputs are encrypted. It exists only in control's memory.
     pub one_time_key: String,
     pub keys: KeyPlaces,
-    pub custodians: Vec<String>,
-    pub threshold: Option<u8>,
+    #[serde(flatten)]
+    pub custodians: Custodians,
 }
 
-/// From the configuration, with its variables filled in: signers of settings do not see those.
+/// Where the configuration puts keys. Its variables are filled in, as their values are secrets
+/// that the signers of the settings never saw.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KeyPlaces {
@@ -93,7 +95,7 @@ pub struct KeyPlaces {
 pub struct Loss {
     pub went_back: Option<String>,
     pub count: usize,
-    /// The first of them. The code covers all.
+    /// Only the first findings, to keep the order small. `code` is a hash of all `count` of them.
     pub findings: Vec<String>,
     pub code: String,
 }
@@ -172,15 +174,13 @@ impl Order {
         Ok(())
     }
 
-    /// Not for root to call, as it parses the backup.
-    pub fn require_backup(&self, backup: &[u8]) -> Result<()> {
+    pub fn require_backup(&self, backup: &Backup) -> Result<()> {
         ensure!(
             self.recovery_key == recovery_key_of(backup)?,
             "the order misstates the backup's recovery key"
         );
         if matches!(self.action, Action::Recover | Action::Restore) {
-            let recovery = Backup::read(backup)?.recovery()?;
-            self.appliance.custodians().require_hold(recovery.as_ref())?;
+            self.appliance.custodians.require_hold(backup.recovery()?.as_ref())?;
         }
         Ok(())
     }
@@ -210,7 +210,7 @@ impl Order {
         );
         match action {
             Action::Custodians => ensure!(
-                target.threshold.is_some(),
+                target.custodians.threshold.is_some(),
                 "first apply settings that name the new custodians under `recovery`"
             ),
             Action::PrepareRewrap | Action::Rewrap => ensure!(
@@ -223,14 +223,8 @@ impl Order {
     }
 }
 
-pub fn recovery_key_of(backup: &[u8]) -> Result<Option<String>> {
-    Ok(Backup::read(backup)?.recovery()?.map(|info| info.fingerprint().to_string()))
-}
-
-impl Target {
-    pub fn custodians(&self) -> Custodians {
-        Custodians { keys: self.custodians.clone(), threshold: self.threshold }
-    }
+pub fn recovery_key_of(backup: &Backup) -> Result<Option<String>> {
+    Ok(backup.recovery()?.map(|info| info.fingerprint().to_string()))
 }
 
 impl Action {
@@ -317,6 +311,10 @@ mod tests {
         assert!(read(&[(FILE, plain.clone()), ("a-decoy.json", plain.clone())]).is_err());
         for extra in [r#""action":"recover""#, r#""note":"harmless""#, r#""accept_damage":true"#] {
             let text = plain.replacen('{', &format!("{{{extra},"), 1);
+            assert!(read(&[(FILE, text)]).is_err(), "{extra}");
+        }
+        for extra in [r#""note":"harmless""#, r#""threshold":2"#, r#""custodians":["bob"]"#] {
+            let text = plain.replacen(r#""appliance":{"#, &format!(r#""appliance":{{{extra},"#), 1);
             assert!(read(&[(FILE, text)]).is_err(), "{extra}");
         }
     }

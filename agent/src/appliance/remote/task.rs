@@ -1,46 +1,46 @@
 //! The work itself, in a process with the agent's user and sandbox. Root opens no store, HSM or
 //! audit log, and parses no backup.
-//!
-//! Where `kesbox` has a command for the job, the task lays out its files and runs that command.
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{env, fs, io, thread};
+use std::{fs, io, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
-use kesbox_keystore::Keystore;
+use kesbox_jobs::backup::{self, Destination};
+use kesbox_jobs::custodians::{self, Appointment};
+use kesbox_jobs::recover::Opened;
+use kesbox_jobs::store::{self, NamedBackup};
+use kesbox_jobs::{Output, Session, audit_log, init, migrate, rewrap};
+use kesbox_keystore::Backup;
+use kesbox_keystore::recovery::{RecoveryInfo, RecoveryKey, Share};
 use serde::{Deserialize, Serialize};
-use tempfile::TempDir;
 use zeroize::Zeroizing;
 
+use super::Reply;
+use super::kes_keys::Uploaded;
 use super::order::{Action, INPUT_LIMIT, KeyPlaces, Loss, Order};
-use super::{Reply, Report, kes_keys};
+use super::report::{Report, Transcript};
 use crate::appliance::channel::Channel;
 use crate::appliance::protocol::StoreSetup;
-use crate::appliance::settings::{Custodians, File};
-use crate::appliance::{AGENT_CONFIG, AGENT_STATE, SHARES, system};
+use crate::appliance::settings::{self, CONFIG, Custodians};
+use crate::appliance::{AGENT_CONFIG, AGENT_STATE, SHARES};
 use crate::audit::{self, Change, ChangeLog, Cursor, Exported};
 use crate::config::Config;
-use crate::session::{Session, runtime};
 
-/// In memory, seen by this unit alone, and removed by systemd however the task ends.
-const SCRATCH: &str = "/var/tmp";
 const HEARTBEAT: Duration = Duration::from_secs(20);
-/// Of a command's output, counted from its end.
-const OUTPUT_LIMIT: usize = 256 << 10;
-const MOST_FINDINGS: usize = 1000;
 
 /// Sent as a stream, since a change may hold a whole bundle, and answered with [`Reply`] messages.
 #[derive(Serialize, Deserialize)]
 pub(in crate::appliance) enum Task {
     /// Answered once the change is logged, and again after control has sent its outcome.
     Record(Change),
-    /// Enrolment's.
+    /// Checks the settings in this folder, which are not in force yet.
+    CheckConfig(PathBuf),
+    /// Creates or joins the store, as the last step of an enrolment.
     SetUp {
         store: StoreSetup,
         custodians: Custodians,
@@ -54,8 +54,7 @@ pub(in crate::appliance) enum Task {
     /// Followed by the input.
     Order {
         order: Box<Order>,
-        shares: Vec<File>,
-        one_time_key: Zeroizing<String>,
+        shares: Vec<Share>,
     },
 }
 
@@ -70,11 +69,9 @@ pub fn run() -> Result<()> {
 }
 
 fn perform(control: &mut Channel) -> Result<()> {
-    let task = serde_json::from_slice(&receive_data(control)?)?;
-    let scratch = TempDir::new_in(SCRATCH)?;
-    env::set_current_dir(&scratch)?;
-    match task {
+    match serde_json::from_slice(&receive_data(control)?)? {
         Task::Record(change) => record(control, change),
+        Task::CheckConfig(folder) => answer(control, || check_config(&folder)),
         Task::SetUp { store, custodians } => answer(control, || set_up(store, &custodians)),
         Task::KeyPlaces => answer(control, key_places),
         Task::Loss => answer(control, loss),
@@ -82,18 +79,18 @@ fn perform(control: &mut Channel) -> Result<()> {
             let exported = export_audit_log(control, cursor)?;
             control.send(&Reply::Done(exported))
         }
-        Task::AuditKey => answer(control, || report(&mut kesbox(&["audit", "key"]))),
-        Task::StoreCheck => answer(control, || report(&mut kesbox(&["store", "check"]))),
-        Task::Backup => backup(control),
-        Task::Order { order, shares, one_time_key } => {
+        Task::AuditKey => answer(control, || Ok(report(audit_log::show_public_key))),
+        Task::StoreCheck => answer(control, || Ok(report(store::check))),
+        Task::Backup => send_backup(control),
+        Task::Order { order, shares } => {
             let input = receive_data(control)?;
-            answer(control, || carry_out(&order, input, &shares, &one_time_key))
+            answer(control, || Ok(Report::of(|out| carry_out(&order, input, &shares, out))))
         }
     }
 }
 
 fn record(control: &mut Channel, change: Change) -> Result<()> {
-    let runtime = runtime()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let pending = runtime.block_on(ChangeLog::open(AGENT_STATE.as_ref())?.begin(change))?;
     control.send(&Reply::Done(()))?;
     let outcome: Result<(), String> =
@@ -102,29 +99,33 @@ fn record(control: &mut Channel, change: Change) -> Result<()> {
     control.send(&Reply::Done(()))
 }
 
+/// The folder is a temporary one, so an error names files as the settings' author does.
+fn check_config(folder: &Path) -> Result<()> {
+    let prefix = format!("{}/", folder.display());
+    settings::check_config(&folder.join(CONFIG))
+        .map_err(|error| anyhow!(format!("{error:#}").replace(&prefix, "")))
+}
+
 /// An earlier attempt may have left a store behind, so each way ends with one that has the
 /// custodians whom the signers saw, or with none.
 fn set_up(store: StoreSetup, custodians: &Custodians) -> Result<()> {
-    let has_joined = runtime()?.block_on(Keystore::has_joined(AGENT_STATE.as_ref()))?;
-    let mut init = kesbox(&["init"]);
-    match (store, custodians.threshold) {
-        (StoreSetup::Empty, _) if has_joined => {
-            bail!("an earlier attempt left a store; use --join")
+    let (session, unread) = (session()?, Transcript::default());
+    match (store, session.has_joined()?) {
+        (StoreSetup::Empty, true) => bail!("an earlier attempt left a store; use --join"),
+        (StoreSetup::Empty, false) => return Ok(()),
+        (StoreSetup::Join, true) => {}
+        (StoreSetup::Join, false) => init::join(&session, &unread)?,
+        (StoreSetup::Create, _) => {
+            init::create(&session, appointment(custodians)?.as_ref(), &unread)?;
         }
-        (StoreSetup::Empty, _) => return Ok(()),
-        (StoreSetup::Join, _) if has_joined => return require_custodians(custodians),
-        (StoreSetup::Join, _) => init.arg("--join"),
-        (StoreSetup::Create, None) => init.arg("--no-recovery"),
-        (StoreSetup::Create, Some(_)) => init.args(custodian_flags(custodians)),
-    };
-    system::run(&mut init)?;
-    require_custodians(custodians)
+    }
+    custodians.require_hold(custodians::in_force(&session)?.as_ref())
 }
 
-fn custodian_flags(Custodians { keys, threshold }: &Custodians) -> impl Iterator<Item = String> {
-    (keys.iter().map(|key| format!("--custodian={key}")))
-        .chain(threshold.map(|threshold| format!("--threshold={threshold}")))
-        .chain([format!("--shares={SHARES}")])
+fn appointment(Custodians { keys, threshold }: &Custodians) -> Result<Option<Appointment>> {
+    let Some(threshold) = *threshold else { return Ok(None) };
+    let custodians = keys.iter().map(|key| key.parse()).collect::<Result<_, _>>()?;
+    Ok(Some(Appointment { custodians, names: keys.clone(), threshold, folder: SHARES.into() }))
 }
 
 fn key_places() -> Result<KeyPlaces> {
@@ -137,12 +138,11 @@ fn key_places() -> Result<KeyPlaces> {
 }
 
 fn loss() -> Result<Loss> {
-    let session = Session::open(AGENT_CONFIG.as_ref())?;
-    let survey = session.block_on(session.keystore.survey())?;
+    let survey = store::survey(&session()?)?;
     Ok(Loss {
         code: survey.code(),
         count: survey.findings.len(),
-        findings: survey.findings.iter().take(MOST_FINDINGS).map(ToString::to_string).collect(),
+        findings: store::first_findings(&survey),
         went_back: survey.went_back,
     })
 }
@@ -157,13 +157,16 @@ fn export_audit_log(control: &mut Channel, cursor: Option<Cursor>) -> Result<Exp
     exporting.join().expect("the export does not panic")
 }
 
-fn backup(control: &mut Channel) -> Result<()> {
-    const FILE: &str = "download";
-    let report = patiently(control, || report(&mut kesbox(&["backup", FILE])))?;
-    // With a failing HSM or a damaged record the command fails, but leaves a copy worth having.
-    if fs::exists(FILE)? {
+fn send_backup(control: &mut Channel) -> Result<()> {
+    let mut copy = Vec::new();
+    let job = |session: &_, out: &dyn Output| {
+        backup::take(session, Destination::Download(&mut copy), out)
+    };
+    let report = patiently(control, || report(job));
+    // Even a job that failed may have left a copy.
+    if !copy.is_empty() {
         control.send(&Reply::<()>::Data)?;
-        control.send_stream(fs::File::open(FILE)?)?;
+        control.send_stream(&copy[..])?;
     }
     control.send(&Reply::Done(report))
 }
@@ -171,91 +174,56 @@ fn backup(control: &mut Channel) -> Result<()> {
 fn carry_out(
     order: &Order,
     input: Zeroizing<Vec<u8>>,
-    shares: &[File],
-    one_time_key: &str,
-) -> Result<Report> {
-    const BACKUP: &str = "the-uploaded-backup";
-    let mut command = match order.action {
+    shares: &[Share],
+    out: &dyn Output,
+) -> Result<()> {
+    let (session, named) = (&session()?, &order.appliance.custodians);
+    let combine = |info: &RecoveryInfo| Ok(RecoveryKey::combine(info, shares)?);
+    match order.action {
         Action::Migrate => {
-            require_custodians(&order.appliance.custodians())?;
-            kes_keys::unpack(&input, "uploaded-keys".as_ref())?;
-            fs::write("kes.yaml", "keystore: {fs: {path: uploaded-keys}}")?;
-            bare_kesbox(&["migrate", "--from", "kes.yaml", "--to", AGENT_CONFIG])
+            named.require_hold(custodians::in_force(session)?.as_ref())?;
+            let mut keys = Uploaded::read(&input)?;
+            let moved = migrate::run(Some(session), &mut keys, &Default::default(), out)?;
+            moved.show(&keys, false, out)?;
+            moved.expect_complete()
         }
-        Action::Rehearse => bare_kesbox(&["recover", "rehearse", "--backup", BACKUP]),
+        Action::Rehearse => Opened::new(backup_of(order, input)?.backup, combine)?.rehearse(out),
         Action::Recover => {
-            let mut command = kesbox(&["recover", "--backup", BACKUP]);
-            command.args(order.accept_damage.then_some("--accept-damage"));
-            command
+            let copy = Opened::new(backup_of(order, input)?.backup, combine)?;
+            copy.rebuild(session, order.accept_damage, out)
         }
         Action::Custodians => {
-            let mut command = kesbox(&["recover", "custodians"]);
-            command.args(custodian_flags(&order.appliance.custodians()));
-            command
+            custodians::replace(session, combine, appointment(named)?.as_ref(), out)
         }
-        Action::PrepareRewrap => kesbox(&["hsm", "rewrap", "--prepare"]),
-        Action::Rewrap => kesbox(&["hsm", "rewrap"]),
-        Action::Restore => kesbox(&["store", "restore", BACKUP]),
-        Action::Mend => kesbox(&["store", "mend", BACKUP]),
-        Action::Accept => {
-            let mut command = kesbox(&["store", "accept"]);
-            command.args(order.loss.iter().map(|loss| format!("--confirm={}", loss.code)));
-            command
-        }
-        Action::NewAuditLog => return set_audit_log_aside(),
-    };
-    if order.action.takes_backup() {
-        order.require_backup(&input)?;
-        fs::write(BACKUP, &*input)?;
+        Action::PrepareRewrap => rewrap::prepare(session, out),
+        Action::Rewrap => rewrap::run(session, out),
+        Action::Restore => store::restore(session, &backup_of(order, input)?, out),
+        Action::Mend => store::mend(session, Some(&backup_of(order, input)?), out),
+        Action::Accept => store::accept(session, order.loss.as_ref().map(|loss| &*loss.code), out),
+        Action::NewAuditLog => set_audit_log_aside(out),
     }
-    drop(input);
-    if order.action.takes_shares() {
-        fs::write("one-time.key", one_time_key)?;
-        command.arg("--identity=one-time.key");
-        for (File(share), number) in shares.iter().zip(1..) {
-            let name = format!("uploaded-share-{number}");
-            fs::write(&name, share)?;
-            command.arg(format!("--share={name}"));
-        }
-    }
-    report(&mut command)
 }
 
-fn require_custodians(named: &Custodians) -> Result<()> {
-    let session = Session::open(AGENT_CONFIG.as_ref())?;
-    // The survey proves that the header is authentic.
-    named.require_hold(session.block_on(session.keystore.survey())?.copy.recovery()?.as_ref())
+/// Takes the input, so that a large one is freed before the work begins.
+fn backup_of(order: &Order, input: Zeroizing<Vec<u8>>) -> Result<NamedBackup> {
+    let backup = Backup::read(&input[..])?;
+    order.require_backup(&backup)?;
+    Ok(NamedBackup { backup, name: "the-uploaded-backup".into() })
 }
 
-fn set_audit_log_aside() -> Result<Report> {
+fn set_audit_log_aside(out: &dyn Output) -> Result<()> {
     let state = Path::new(AGENT_STATE);
     let aside = state.join(format!("audit-until-{}", Timestamp::now().as_second()));
     fs::rename(state.join("audit"), &aside).context("cannot move the audit log")?;
-    Ok(Report { output: format!("The old audit log is now {}.", aside.display()), error: None })
+    writeln!(out, "The old audit log is now {}.", aside.display())
 }
 
-fn kesbox(arguments: &[&str]) -> Command {
-    bare_kesbox(&[arguments, &["--config", AGENT_CONFIG]].concat())
+fn session() -> Result<Session> {
+    Session::new(AGENT_CONFIG.as_ref())
 }
 
-fn bare_kesbox(arguments: &[&str]) -> Command {
-    let mut command = Command::new("/usr/bin/kesbox");
-    command.args(arguments);
-    command
-}
-
-fn report(command: &mut Command) -> Result<Report> {
-    let ended = command.output().context("cannot run kesbox")?;
-    let tail = |bytes: &[u8]| match bytes.len().saturating_sub(OUTPUT_LIMIT) {
-        0 => String::from_utf8_lossy(bytes).into_owned(),
-        cut => format!("({cut} bytes left out)\n{}", String::from_utf8_lossy(&bytes[cut..])),
-    };
-    let said = tail(&ended.stderr);
-    let error = (!ended.status.success()).then(|| match said.split_once("Error: ") {
-        Some((_, error)) => error.trim().to_owned(),
-        None => format!("the command ended with {}: {}", ended.status, said.trim()),
-    });
-    Ok(Report { output: tail(&ended.stdout), error })
+fn report(job: impl FnOnce(&Session, &dyn Output) -> Result<()>) -> Report {
+    Report::of(|out| job(&session()?, out))
 }
 
 fn receive_data(control: &mut Channel) -> Result<Zeroizing<Vec<u8>>> {

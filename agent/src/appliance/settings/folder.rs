@@ -54,7 +54,7 @@ fn collect(folder: &Path, prefix: &str, files: &mut BTreeMap<String, Vec<u8>>) -
     for entry in folder.read_dir()? {
         let entry = entry?;
         let name = entry.file_name().display().to_string();
-        if name.starts_with(['.', '#']) || name.ends_with('~') {
+        if files::is_leftover(&name) {
             continue;
         }
         if entry.path().is_dir() {

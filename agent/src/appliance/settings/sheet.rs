@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use kesbox_keystore::recovery::{Custodian, Kit, RecoveryInfo};
 use kesbox_policy::Identity;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::appliance::firewall::Firewall;
-use crate::config::scalar::{Period, Scalar, duration};
+use crate::config::scalar::{Period, Scalar, duration, parse_yaml};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,8 +34,9 @@ pub struct Recovery {
 }
 
 /// A [`Recovery`], or the lack of one, as text.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Custodians {
+    #[serde(rename = "custodians")]
     pub keys: Vec<String>,
     pub threshold: Option<u8>,
 }
@@ -57,11 +58,7 @@ impl Custodians {
 
 impl Sheet {
     pub(super) fn parse(yaml: &str) -> Result<Self> {
-        let sheet: Self = serde_saphyr::from_str_with_options(
-            yaml,
-            serde_saphyr::options! { with_snippet: false },
-        )
-        .map_err(|error| anyhow!("{error}"))?;
+        let sheet: Self = parse_yaml(yaml)?;
         ensure!(
             !sheet.operators.is_empty(),
             "`operators` is empty, so nobody could manage the appliance"

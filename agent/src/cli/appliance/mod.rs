@@ -25,6 +25,8 @@ pub enum ApplianceCommand {
     /// Make settings or an image into a bundle for two people to sign
     #[command(subcommand)]
     Pack(pack::Pack),
+    /// Check the config.yaml in a folder of settings, as an appliance will
+    CheckConfig { config: PathBuf },
     /// Put signed settings in force
     Apply(change::Apply),
     /// Install a signed image, and boot it
@@ -45,8 +47,6 @@ pub enum ApplianceCommand {
     Control,
     #[command(hide = true)]
     Gateway { key: PathBuf },
-    #[command(hide = true)]
-    CheckConfig { config: PathBuf },
 }
 
 impl ApplianceCommand {

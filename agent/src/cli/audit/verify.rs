@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use kesbox_jobs::{Session, audit_log};
 use rustls::pki_types::SubjectPublicKeyInfoDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::LogArgs;
 use crate::audit::{self, ChainReport, Start, Verified};
-use crate::cli::output::{Format, date, print_json, print_line, print_raw};
-use crate::config::Config;
+use crate::cli::output::{Format, date, print_json, print_line};
+use crate::cli::terminal::Terminal;
 use crate::files::{self, MIB};
 
 #[derive(clap::Args)]
@@ -38,7 +39,8 @@ impl Verify {
         }
         // Never from the log itself: whoever could rewrite that could name a key of their own.
         if let (Some(config), true) = (&self.log.config, keys.is_empty()) {
-            keys.push(ask_hsm(config).context("give --public-key to verify without the HSM")?);
+            let key = Session::new(config).and_then(|session| audit_log::public_key(&session));
+            keys.push(key.context("give --public-key to verify without the HSM")?);
         }
         let verified = audit::verify(&paths, &keys, &self.against)?;
         if self.format.json { print_json(&verified) } else { self.print(&verified) }
@@ -105,16 +107,8 @@ pub struct Key {
 
 impl Key {
     pub fn run(self) -> Result<()> {
-        let block = pem::Pem::new("PUBLIC KEY", ask_hsm(&self.config)?);
-        let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-        print_raw(pem::encode_config(&block, style).as_bytes())
+        audit_log::show_public_key(&Session::new(&self.config)?, &Terminal)
     }
-}
-
-fn ask_hsm(config: &Path) -> Result<Vec<u8>> {
-    let config = Config::load(config)?;
-    let hsm = crate::session::start_hsm(&config.hsms[0], &config.state)?;
-    Ok(crate::session::runtime()?.block_on(hsm.checkpoint_public_key())?)
 }
 
 fn read_public_keys(path: &Path) -> Result<Vec<Vec<u8>>> {

@@ -8,8 +8,6 @@ use serde_json::{Value, json};
 
 use crate::cli::output::{Format, Inert, print_json, print_line};
 use crate::cli::store::ConfigArg;
-use crate::config::Config;
-use crate::session::{runtime, start_hsm};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,11 +22,13 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let config = Config::load(&self.config.path)?;
-        let settings =
-            config.hsms.get(usize::from(self.next)).context("the configuration has no hsm.next")?;
-        let hsm = start_hsm(settings, &config.state)?;
-        let capabilities = runtime()?.block_on(hsm.capabilities())?;
+        let session = self.config.session()?;
+        let hsm = match self.next {
+            true => session.next_hsm()?.context("the configuration has no hsm.next")?,
+            false => session.hsm()?,
+        };
+        let settings = &session.config.hsms[usize::from(self.next)];
+        let capabilities = session.block_on(hsm.capabilities())?;
         let report = Report { capabilities, settings };
         if self.format.json { print_json(&report.json()) } else { report.print(&self.format) }?;
         report.verdict()

@@ -7,12 +7,14 @@ mod shares;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use kesbox_jobs::Session;
 
 use self::copy::CopyArgs;
+pub use self::custodians::CustodianArgs;
 use self::custodians::ReplaceArgs;
-pub use self::custodians::{CustodianArgs, FILE_LIMIT};
 use self::shares::NewKeyArgs;
-pub use self::shares::{ReleaseArgs, ShareArgs};
+pub use self::shares::{FILE_LIMIT, ReleaseArgs, ShareArgs};
+use super::terminal::Terminal;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -69,14 +71,16 @@ impl Args {
         kesbox_keystore::secret::harden_process()?;
         match self.command {
             None => {
-                let config = self.config.context("give --config")?;
-                self.copy.open(&self.shares)?.rebuild(&config, self.accept_damage)
+                let session = Session::new(&self.config.context("give --config")?)?;
+                self.copy.open(&self.shares)?.rebuild(&session, self.accept_damage, &Terminal)
             }
             Some(Command::Show(copy)) => copy.show(),
             Some(Command::NewKey(args)) => args.run(),
             Some(Command::Release(args)) => args.run(),
-            Some(Command::Rehearse { copy, shares }) => copy.open(&shares)?.rehearse(),
-            Some(Command::Export { copy, shares, out }) => copy.open(&shares)?.export(&out),
+            Some(Command::Rehearse { copy, shares }) => copy.open(&shares)?.rehearse(&Terminal),
+            Some(Command::Export { copy, shares, out }) => {
+                copy.open(&shares)?.export(&out, &Terminal)
+            }
             Some(Command::Custodians(args)) => args.run(),
         }
     }

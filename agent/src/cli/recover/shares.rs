@@ -6,9 +6,11 @@ use anyhow::{Context, Result, ensure};
 use kesbox_keystore::recovery::{Custodian, PrivateKey, RecoveryInfo, RecoveryKey, Share};
 use zeroize::Zeroizing;
 
-use super::custodians::{FILE_LIMIT, read_public_key};
 use crate::cli::output::{print_line, print_raw};
 use crate::files::{self, Access};
+
+/// Far above any key or share: a post-quantum public key takes 2 KiB.
+pub const FILE_LIMIT: u64 = 64 << 10;
 
 #[derive(clap::Args)]
 pub struct ShareArgs {
@@ -42,13 +44,9 @@ pub struct ReleaseArgs {
 }
 
 impl ShareArgs {
-    pub fn is_given(&self) -> bool {
-        !self.files.is_empty()
-    }
-
     pub fn combine(&self, info: &RecoveryInfo) -> Result<RecoveryKey> {
         ensure!(
-            self.is_given() && !self.identities.is_empty(),
+            !self.files.is_empty() && !self.identities.is_empty(),
             "give {} shares with --share, and the private keys that open them with --identity",
             info.threshold()
         );
@@ -82,6 +80,16 @@ impl ReleaseArgs {
         eprintln!("Released share {number} of recovery key {recovery_key} to {to}.");
         Ok(())
     }
+}
+
+/// Errors never repeat the argument itself, which could be a private key given by mistake.
+pub(super) fn read_public_key(key_or_file: &str) -> Result<Custodian> {
+    let path = Path::new(key_or_file);
+    if !path.exists() {
+        return key_or_file.parse().context("neither a file nor a public key");
+    }
+    let text = Zeroizing::new(files::read_text(path, FILE_LIMIT)?);
+    text.parse().with_context(|| path.display().to_string())
 }
 
 fn read_share(path: &Path, keys: &[PrivateKey]) -> Result<Share> {

@@ -1,7 +1,6 @@
 //! Control's side of [remote operations](crate::appliance::remote).
 
 mod orders;
-mod running;
 
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -12,7 +11,7 @@ use kesbox_policy::Digest;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-pub(super) use self::running::{Record, Running};
+use super::running::{Record, Running};
 use super::{Caller, Control};
 use crate::appliance::channel::Channel;
 use crate::appliance::remote::task::Task;

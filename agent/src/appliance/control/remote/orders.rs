@@ -7,13 +7,13 @@ use kesbox_keystore::recovery::{PrivateKey, Share};
 use zeroize::Zeroizing;
 
 use super::outcome_of;
-use super::running::{Record, Running};
 use crate::appliance::channel::Channel;
+use crate::appliance::control::running::{Record, Running};
 use crate::appliance::control::{Caller, Control, receive_bundle, state};
 use crate::appliance::remote::order::{Action, INPUT, INPUT_LIMIT, KIND, Offer, Order, Target};
 use crate::appliance::remote::task::Task;
 use crate::appliance::remote::{Reply, Report};
-use crate::appliance::settings::{Custodians, File, SealingKey};
+use crate::appliance::settings::{File, SealingKey};
 use crate::appliance::stored;
 use crate::appliance::system::{self, AGENT};
 use crate::audit;
@@ -33,14 +33,12 @@ impl Control {
             Some((made_under, key)) if *made_under == digest => key.clone(),
             slot => slot.insert((digest, SealingKey::generate().into())).1.clone(),
         };
-        let Custodians { keys: custodians, threshold } = settings.sheet.custodians();
         let target = Target {
             name: settings.content.name.clone(),
             settings: digest,
             one_time_key: key.recipient(),
             keys: Running::start(&Task::KeyPlaces)?.relay(client)?,
-            custodians,
-            threshold,
+            custodians: settings.sheet.custodians(),
         };
         let last: Option<u64> = stored::read(&state::path(LAST_ORDER))?;
         let version = last.unwrap_or(0) + 1;
@@ -62,14 +60,15 @@ impl Control {
         let shares: Vec<File> = client.receive()?;
         let input = receive_input(client, &key)?;
         order.require_input(input.as_deref().map(Vec::as_slice))?;
-        require_released(&order, &shares, &key)?;
+        let shares = open_released(&order, &shares, &key)?;
 
-        // Before the work: an order that fails halfway, by chance or by design, has had its effect.
+        // It is used up before the work begins. An order that fails halfway has had an effect, and
+        // an operator who can make it fail must not get to repeat that effect.
         stored::write(&state::path(LAST_ORDER), &offer.version)?;
         let action = order.action;
         let record = || Record::begin(caller.brings(audit::Action::Order, &verified));
         let work = || -> Result<Report> {
-            let task = Task::Order { order: order.into(), shares, one_time_key: key.expose() };
+            let task = Task::Order { order: order.into(), shares };
             let mut task = Running::start(&task)?;
             task.channel.send_stream(&input.unwrap_or_default()[..])?;
             task.relay(client)
@@ -106,7 +105,7 @@ fn receive_input(client: &mut Channel, key: &SealingKey) -> Result<Option<Zeroiz
 }
 
 /// Catches the usual mistakes while the order can still be used.
-fn require_released(order: &Order, shares: &[File], key: &SealingKey) -> Result<()> {
+fn open_released(order: &Order, shares: &[File], key: &SealingKey) -> Result<Vec<Share>> {
     let action = order.action;
     match action {
         // A store that has no recovery key yet has no shares.
@@ -117,12 +116,13 @@ fn require_released(order: &Order, shares: &[File], key: &SealingKey) -> Result<
         _ => ensure!(shares.is_empty(), "`{action}` takes no shares"),
     }
     let key = [PrivateKey::parse(&key.expose(), || None)?];
-    shares.iter().zip(1..).try_for_each(|(File(share), number)| {
-        Share::decrypt(share, &key).map(drop).with_context(|| {
+    let opened = shares.iter().zip(1..).map(|(File(share), number)| {
+        Share::decrypt(share, &key).with_context(|| {
             format!(
                 "file {number} of --share was not released for this order; its custodian does \
                  that with `kesbox appliance order release`"
             )
         })
-    })
+    });
+    opened.collect()
 }

@@ -130,6 +130,12 @@ struct InputArgs {
     selection: SelectionArgs,
 }
 
+struct Input {
+    bytes: Zeroizing<Vec<u8>>,
+    /// What the bytes hold, unless they are KES's keys.
+    backup: Option<Backup>,
+}
+
 impl OrderCommand {
     pub fn run(self) -> Result<()> {
         kesbox_keystore::secret::harden_process()?;
@@ -148,14 +154,14 @@ impl New {
         let input = self.input.read(action)?;
         let Offer { fleet, version, target } = ask(&appliance, Operation::Offer)?;
         let loss = (action == Action::Accept).then(|| ask(&appliance, Operation::Loss));
-        let backup = input.as_ref().filter(|_| action.takes_backup());
+        let backup = input.as_ref().and_then(|input| input.backup.as_ref());
         let order = Order {
             action,
             expires: Timestamp::from_second(Timestamp::now().as_second())?
                 .checked_add(self.valid_for.0)?,
             appliance: target,
-            input_sha256: input.as_ref().map(|input| Digest::of(input)),
-            recovery_key: backup.map_or(Ok(None), |backup| recovery_key_of(backup))?,
+            input_sha256: input.as_ref().map(|input| Digest::of(&input.bytes)),
+            recovery_key: backup.map_or(Ok(None), recovery_key_of)?,
             accept_damage: self.accept_damage,
             loss: loss.transpose()?,
         };
@@ -175,11 +181,9 @@ impl Check {
             order.require_loss(&ask(&appliance, Operation::Loss)?)?;
         }
         let input = self.input.read(order.action)?;
-        if input.is_some() {
-            order.require_input(input.as_deref().map(Vec::as_slice))?;
-        }
-        if let Some(backup) = input.as_ref().filter(|_| order.action.takes_backup()) {
-            order.require_backup(backup)?;
+        if let Some(Input { bytes, backup }) = &input {
+            order.require_input(Some(bytes))?;
+            backup.iter().try_for_each(|backup| order.require_backup(backup))?;
         }
         print_line(format_args!("Order {} is true to the appliance.", bundle.digest()))?;
         match (input, order.input_sha256) {
@@ -235,7 +239,7 @@ impl Run {
         let shares = shares.collect::<Result<Vec<_>>>()?;
         let sealed = match self.input.read(order.action)? {
             Some(input) => {
-                settings::seal(INPUT, &input, &[order.appliance.one_time_key.parse()?])?.1
+                settings::seal(INPUT, &input.bytes, &[order.appliance.one_time_key.parse()?])?.1
             }
             None => Vec::new(),
         };
@@ -257,16 +261,19 @@ impl Run {
 }
 
 impl InputArgs {
-    fn read(&self, action: Action) -> Result<Option<Zeroizing<Vec<u8>>>> {
+    fn read(&self, action: Action) -> Result<Option<Input>> {
         match (&self.backup, &self.from) {
             (None, None) => Ok(None),
             (Some(file), _) if action.takes_backup() => {
-                let backup = files::read(file, INPUT_LIMIT)?;
-                Backup::read(&backup[..]).with_context(|| file.display().to_string())?;
-                Ok(Some(backup.into()))
+                let bytes = files::read(file, INPUT_LIMIT)?;
+                let backup =
+                    Backup::read(&bytes[..]).with_context(|| file.display().to_string())?;
+                Ok(Some(Input { bytes: bytes.into(), backup: Some(backup) }))
             }
             (_, Some(config)) if action == Action::Migrate => {
-                kes_keys::pack(&mut *source::open(config)?, &self.selection.selection()).map(Some)
+                let bytes =
+                    kes_keys::pack(&mut *source::open(config)?, &self.selection.selection())?;
+                Ok(Some(Input { bytes, backup: None }))
             }
             (Some(_), _) => bail!("`{action}` takes no --backup"),
             (_, Some(_)) => bail!("`{action}` takes no --from"),

@@ -6,12 +6,12 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use kesbox_base::files;
 use kesbox_keystore::kes_file::{self, KesKey};
 use kesbox_keystore::{Progress, Unsealed, Version};
 use kesbox_policy::{Quoted, is_valid_name};
 
-use super::Inventory;
-use crate::files;
+use super::inventory::Inventory;
 
 pub struct Exported {
     pub inventory: Inventory,

@@ -3,20 +3,21 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::Child;
+use std::process::{Child, Command};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use zeroize::Zeroizing;
 
+use crate::appliance::AGENT_CONFIG;
 use crate::appliance::channel::Channel;
 use crate::appliance::remote::order;
 use crate::appliance::remote::task::Task;
 use crate::appliance::remote::{Reply, receive_reply};
-use crate::appliance::system;
 use crate::audit::Change;
+use crate::files;
 
-pub(in crate::appliance::control) struct Running {
+pub(super) struct Running {
     /// Dropped first, which ends a task that waits for us.
     pub channel: Channel,
     _process: Awaited,
@@ -25,19 +26,12 @@ pub(in crate::appliance::control) struct Running {
 struct Awaited(Child);
 
 /// A change that is durably in the audit log, and has no outcome yet.
-pub(in crate::appliance::control) struct Record(Running);
+pub(super) struct Record(Running);
 
 impl Running {
     pub fn start(task: &Task) -> Result<Self> {
-        let issues_shares = match task {
-            Task::Order { order, .. } => order.action == order::Action::Custodians,
-            task => matches!(task, Task::SetUp { .. }),
-        };
-        let properties: &[&str] =
-            if issues_shares { &["StateDirectory=kesbox/shares"] } else { &[] };
         let (near, far) = UnixStream::pair()?;
-        let process =
-            system::as_agent(properties, ["appliance", "task"]).stdin(OwnedFd::from(far)).spawn();
+        let process = unit_for(task).stdin(OwnedFd::from(far)).spawn();
         let process = Awaited(process.context("cannot run systemd-run")?);
         let mut running = Self { channel: Channel::new(near), _process: process };
         running.channel.send_stream(&Zeroizing::new(serde_json::to_vec(task)?)[..])?;
@@ -67,6 +61,29 @@ impl Running {
     fn acknowledgement(&mut self) -> Result<()> {
         receive_reply(&mut self.channel, io::sink(), 0)
     }
+}
+
+/// A process with the agent's user, sandbox and variables, which reads the task from its input.
+fn unit_for(task: &Task) -> Command {
+    let settings = match task {
+        Task::CheckConfig(folder) => folder,
+        _ => files::folder_of(AGENT_CONFIG.as_ref()),
+    };
+    let issues_shares = match task {
+        Task::Order { order, .. } => order.action == order::Action::Custodians,
+        task => matches!(task, Task::SetUp { .. }),
+    };
+    let mut command = Command::new("systemd-run");
+    command
+        .args(["--quiet", "--pipe", "--wait", "--collect", "--expand-environment=no"])
+        // The image gives the agent's sandbox to every unit with this prefix.
+        .arg(format!("--unit=kesbox-task-{}", hex::encode(kesbox_keystore::crypto::random::<8>())))
+        .args(["--uid=kesbox", "--property=StateDirectory=kesbox/agent"])
+        .args(issues_shares.then_some("--property=StateDirectory=kesbox/shares"))
+        .arg("--property=StateDirectoryMode=0700")
+        .arg(format!("--property=EnvironmentFile=-{}/secrets/environment", settings.display()))
+        .args(["/usr/bin/kesbox", "appliance", "task"]);
+    command
 }
 
 impl Drop for Awaited {

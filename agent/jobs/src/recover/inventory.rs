@@ -1,6 +1,10 @@
 //! Opening every seal of a copy, to learn what it would give back.
 
+use anyhow::{Result, ensure};
+use kesbox_base::inert::Inert;
 use kesbox_keystore::{Progress, Unsealed, Version};
+
+use crate::Output;
 
 #[derive(Default)]
 pub struct Inventory {
@@ -16,6 +20,21 @@ impl Inventory {
         let ignore = |_: &str, _: &[Version]| Ok::<_, std::convert::Infallible>(());
         let Ok(inventory) = Self::visiting(copy, progress, ignore);
         inventory
+    }
+
+    pub fn show(&self, taken: &str, out: &dyn Output) -> Result<()> {
+        let Self { keys, versions, faults } = self;
+        faults.iter().try_for_each(|fault| writeln!(out, "- {}", Inert(fault)))?;
+        writeln!(
+            out,
+            "Opened {keys} keys with {versions} versions, deleted ones included, in the copy of {taken}."
+        )
+    }
+
+    pub fn expect_complete(&self) -> Result<()> {
+        let count = self.faults.len();
+        ensure!(count == 0, "{count} of the store's records cannot be recovered from this copy");
+        Ok(())
     }
 
     /// Also hands each name's versions, oldest first, to `visit`.

@@ -1,20 +1,32 @@
 //! Moving the keys, a batch at a time, and accounting for every entry of the source.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 
 use anyhow::{Result, ensure};
 use globset::GlobMatcher;
 use kesbox_keystore::kes_file::{self, KesKey};
-use kesbox_keystore::{KeyError, Moved};
+use kesbox_keystore::{KeyError, Moved, Progress};
 use kesbox_policy::{Quoted, is_valid_name};
 use serde::Serialize;
-
-use super::source::{Entry, Source};
+use zeroize::Zeroizing;
 
 /// How many keys are in memory at once.
 const BATCH: usize = 500;
 
 const NAME_RULE: &str = "a name takes 1 to 80 of A-Z a-z 0-9 _ -, and cannot begin or end with -";
+
+/// What KES stored under a name, or why that one entry cannot be read.
+pub type Entry = Result<Zeroizing<Vec<u8>>>;
+
+/// A KES store; it displays as its location.
+pub trait Source: Display {
+    /// The name of every entry, key or not.
+    fn names(&self) -> Result<Vec<String>>;
+
+    /// The entries, in the order asked for. The outer error means that the store itself failed.
+    fn read(&mut self, names: &[String]) -> Result<Vec<Entry>>;
+}
 
 /// Which entries to move, and under what names.
 #[derive(Default)]
@@ -45,13 +57,11 @@ pub struct Report {
 }
 
 /// Moves the selected keys; without a target, only reads and checks them.
-///
-/// `progress` is told how many entries are done, and of how many.
 pub fn move_keys(
     source: &mut dyn Source,
     selection: &Selection,
     mut target: Option<&mut Target>,
-    progress: impl Fn(usize, usize),
+    progress: impl Fn(Progress),
 ) -> Result<Report> {
     let all = BTreeSet::from_iter(source.names()?);
     // An empty listing is also what a wrong prefix or K/V version gives.
@@ -61,7 +71,7 @@ pub fn move_keys(
         Report { entries: all.len(), skipped: all.len() - names.len(), ..Report::default() };
 
     for (index, batch) in names.chunks(BATCH).enumerate() {
-        progress(index * BATCH, names.len());
+        progress(Progress { done: index * BATCH, total: names.len() });
         let (mut old_names, mut keys) = (Vec::new(), Vec::new());
         for (name, entry) in batch.iter().zip(source.read(batch)?) {
             match checked(selection.new_name(name), entry) {

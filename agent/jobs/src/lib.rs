@@ -1,0 +1,18 @@
+//! The operator's jobs, as typed calls that the command line and the appliance share.
+//!
+//! A job reaches keys without passing the gate, so no door may depend on this crate. It works
+//! through a [`Session`], and tells its operator what it did through an [`Output`].
+
+pub mod audit_log;
+pub mod backup;
+pub mod custodians;
+pub mod init;
+pub mod migrate;
+mod output;
+pub mod recover;
+pub mod rewrap;
+mod session;
+pub mod store;
+
+pub use output::{Meter, Output};
+pub use session::Session;

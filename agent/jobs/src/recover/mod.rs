@@ -1,0 +1,109 @@
+//! The jobs that work on a copy of the store with its recovery key, and need nothing of its HSM.
+
+mod export;
+mod inventory;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use kesbox_audit::{Action, Change};
+use kesbox_base::inert::Inert;
+use kesbox_base::time::date;
+use kesbox_keystore::recovery::{RecoveryInfo, RecoveryKey};
+use kesbox_keystore::{Backup, Keystore};
+use kesbox_node::config::Config;
+use kesbox_policy::Quoted;
+
+use self::export::{Exported, export_to_kes};
+use self::inventory::Inventory;
+use crate::{Output, Session};
+
+/// A copy with its recovery key.
+pub struct Opened {
+    backup: Backup,
+    key: RecoveryKey,
+}
+
+/// What a copy says of its recovery key. Only putting that key together proves it.
+pub fn recovery_of(backup: &Backup) -> Result<RecoveryInfo> {
+    backup.recovery()?.context(
+        "this store was made with --no-recovery, so only its HSM can open it; while that works, \
+         `kesbox recover custodians` gives it a recovery key",
+    )
+}
+
+impl Opened {
+    /// `combine` puts the recovery key together from the custodians' shares.
+    pub fn new(
+        backup: Backup,
+        combine: impl FnOnce(&RecoveryInfo) -> Result<RecoveryKey>,
+    ) -> Result<Self> {
+        Ok(Self { key: combine(&recovery_of(&backup)?)?, backup })
+    }
+
+    /// Proves that the shares open every key, and changes nothing.
+    pub fn rehearse(self, out: &dyn Output) -> Result<()> {
+        let taken = date(self.backup.taken_at());
+        let inventory = Inventory::of(&self.backup.unseal(&self.key)?, out.meter("keys opened"));
+        inventory.show(&taken, out)?;
+        inventory.expect_complete()?;
+        writeln!(out, "These shares would recover all of it. Nothing has been changed.")
+    }
+
+    /// Writes every key into the session's empty store, under its HSM.
+    pub fn rebuild(self, session: &Session, accept_damage: bool, out: &dyn Output) -> Result<()> {
+        let Config { store, state, hsms, .. } = &session.config;
+        ensure!(
+            session.block_on(Backup::of_store(store)).is_err(),
+            "there is a key store at {store}, and recovery overwrites nothing; give `keystore` \
+             another path or prefix"
+        );
+        let (taken_at, copy) = (self.backup.taken_at(), self.backup.unseal(&self.key)?);
+        let inventory = Inventory::of(&copy, out.meter("keys opened"));
+        inventory.show(&date(taken_at), out)?;
+        if !accept_damage {
+            (inventory.expect_complete())
+                .context("nothing has been changed; use another backup, or add --accept-damage")?;
+        }
+
+        session.create_state_folder()?;
+        let (hsm, key) = (session.hsm()?, hsms[0].key.to_string());
+        let change = Change::new(Action::Recover)
+            .with("taken_at", taken_at)
+            .with("recovery", self.key.sealer().info())
+            .with("wrapping_key", &key)
+            .with("versions", inventory.versions)
+            .with("faults", inventory.faults.len());
+        session.apply(change, async {
+            copy.rebuild(hsm, out.meter("keys wrapped")).await?.restore(store).await?;
+            // A node that knew the old store keeps what it saw, and so notices what the copy lacked.
+            match Keystore::has_joined(state).await? {
+                true => Ok(()),
+                false => Keystore::join(store, vec![hsm.clone()], state).await,
+            }
+        })?;
+        writeln!(out, "Rebuilt the store at {store} under {key}.")?;
+        writeln!(out, "Next: run `kesbox store check`, start the server, and take a new backup.")
+    }
+
+    /// Writes the keys into a new folder, unencrypted, as a KES `fs` store.
+    pub fn export(self, folder: &Path, out: &dyn Output) -> Result<()> {
+        let (taken, copy) = (date(self.backup.taken_at()), self.backup.unseal(&self.key)?);
+        let exported = export_to_kes(&copy, folder, out.meter("keys"))?;
+        let [store, older] = [Exported::STORE, Exported::OLDER].map(|name| folder.join(name));
+
+        exported.inventory.show(&taken, out)?;
+        let (count, store) = (exported.written, Inert(store.display()));
+        writeln!(out, "Wrote {count} live keys, unencrypted, to the KES fs store {store}.")?;
+        if !exported.rotated.is_empty() {
+            writeln!(
+                out,
+                "KES holds one version of a key. It cannot decrypt what the older versions of \
+                 these encrypted, which are in {}:",
+                Inert(older.display())
+            )?;
+            exported.rotated.iter().try_for_each(|name| writeln!(out, "- {}", Quoted(name)))?;
+        }
+        exported.inventory.expect_complete()
+    }
+}
