@@ -5,6 +5,7 @@
 use std::io::{self, Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
+use kesbox_policy::{MAX_ARCHIVE_SIZE, UnverifiedBundle};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -72,6 +73,12 @@ impl Channel {
             ensure!(size <= limit, "the data is over the limit of {limit} bytes");
             sink.write_all(&chunk)?;
         }
+    }
+
+    pub fn receive_bundle(&mut self) -> Result<UnverifiedBundle> {
+        let mut archive = Vec::new();
+        self.receive_stream(&mut archive, MAX_ARCHIVE_SIZE)?;
+        Ok(UnverifiedBundle::read(&archive)?)
     }
 
     /// Passes a stream on as it comes, with its end.

@@ -3,6 +3,7 @@
 //! Everything here blocks, and must not be called from an async task.
 
 mod blocking_artifacts;
+mod key_home;
 mod keys;
 mod publish;
 mod resign;
@@ -16,7 +17,8 @@ mod trust;
 mod vault_policy;
 
 pub use blocking_artifacts::BlockingArtifacts;
-pub use keys::{KeyHome, Keys};
+pub use key_home::KeyHome;
+pub use keys::Keys;
 pub use publish::{Publication, publish};
 pub use resign::{Resigner, Step};
 pub use rotation::{Retirement, Scope, rotate};

@@ -2,14 +2,9 @@
 
 use std::path::Path;
 
+pub use super::device::Algorithm;
 use super::device::{KeyName, SigningKey, Token};
 use super::{HsmError, Pin, TokenUri};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Algorithm {
-    Ed25519,
-    P256,
-}
 
 /// A token that is logged in until this is dropped. Calls block, with no deadline.
 pub struct SigningToken(Token);

@@ -1,13 +1,10 @@
 //! The files in `STATE/audit`: for each chain, one head file and its segments.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::tail::HeadFile;
 use super::{Chain, LogId};
-use kesbox_base::files;
 
 const SEGMENT_SUFFIX: &str = ".jsonl.zst";
 
@@ -27,21 +24,6 @@ impl Folder {
             }
         }
         bail!("there is no audit log in {}", path.display())
-    }
-
-    /// Starts a log unless there is any trace of one. What is missing from a log is damage.
-    pub fn create_if_absent(&self) -> Result<()> {
-        files::create_private_folder(&self.0)?;
-        let folder = File::open(&self.0).with_context(|| self.unreadable())?;
-        folder.lock().with_context(|| self.unreadable())?;
-        if self.has_trace_of_a_log()? {
-            return Ok(());
-        }
-        let log = LogId(super::random());
-        for chain in Chain::ALL {
-            HeadFile::create(self, chain, log)?;
-        }
-        Ok(File::open(files::folder_of(&self.0))?.sync_all()?)
     }
 
     pub fn path(&self) -> &Path {
@@ -80,7 +62,7 @@ impl Folder {
     }
 
     /// The checkpoints' head is written last: without it or a segment, creation was interrupted.
-    fn has_trace_of_a_log(&self) -> Result<bool> {
+    pub(super) fn has_trace_of_a_log(&self) -> Result<bool> {
         let last_head = self.head_path(Chain::Checkpoints);
         let mut found = last_head.try_exists().with_context(|| self.unreadable())?;
         for chain in Chain::ALL {
@@ -89,7 +71,7 @@ impl Folder {
         Ok(found)
     }
 
-    fn unreadable(&self) -> String {
+    pub(super) fn unreadable(&self) -> String {
         format!("cannot read the audit log in {}", self.0.display())
     }
 }

@@ -51,6 +51,21 @@ struct Stored {
     offset: u64,
 }
 
+/// Starts a log unless there is any trace of one. What is missing from a log is damage.
+pub fn start_log_if_absent(folder: &Folder) -> Result<()> {
+    files::create_private_folder(folder.path())?;
+    let lock = File::open(folder.path()).with_context(|| folder.unreadable())?;
+    lock.lock().with_context(|| folder.unreadable())?;
+    if folder.has_trace_of_a_log()? {
+        return Ok(());
+    }
+    let log = LogId(super::random());
+    for chain in Chain::ALL {
+        HeadFile::create(folder, chain, log)?;
+    }
+    Ok(File::open(files::folder_of(folder.path()))?.sync_all()?)
+}
+
 impl<'a> HeadFile<'a> {
     pub fn create(folder: &Folder, chain: Chain, log: LogId) -> Result<()> {
         let empty = Stored { format: FORMAT, log, head: Head::default(), segment: 1, offset: 0 };

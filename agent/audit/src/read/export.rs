@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::source::Source;
-use super::walk::Walk;
+use super::walk::{Extent, Walk};
 use crate::format::batch::{Header, Kind};
-use crate::format::{Chain, Head, PerChain, Position, event};
+use crate::format::{Chain, Head, Position, event};
 
 const CURSOR_FORMAT: u32 = 1;
 
@@ -28,13 +28,6 @@ pub struct Exported {
     pub records: u64,
     /// The chains that have lost records, to the budget, which no export holds.
     pub gaps: Vec<Chain>,
-}
-
-/// The first record of an export. It lets a reader tell a whole export from a cut one.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Extent {
-    pub after: PerChain<Head>,
-    pub until: PerChain<Head>,
 }
 
 /// Writes everything after `cursor` in the log of a state folder. Exports may be concatenated.

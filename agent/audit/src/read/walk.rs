@@ -4,14 +4,21 @@ use std::collections::VecDeque;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::export::Extent;
 use super::source::{Part, Source};
 use crate::format::batch::{BatchReader, Header, Kind};
-use crate::format::{Chain, Head, LogId};
+use crate::format::{Chain, Head, LogId, PerChain};
 
 /// The most text that a checkpoint, a pruning or an export's opening may be.
 const NOTICE_LIMIT: usize = 64 << 10;
+
+/// The first record of an export. It lets a reader tell a whole export from a cut one.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Extent {
+    pub after: PerChain<Head>,
+    pub until: PerChain<Head>,
+}
 
 pub struct Walk {
     pub chain: Chain,

@@ -16,6 +16,7 @@ use super::appender::Appender;
 use crate::change::{Change, Subject};
 use crate::format::batch::{Kind, Payload};
 use crate::format::folder::Folder;
+use crate::format::tail::start_log_if_absent;
 use crate::format::{Chain, event};
 use kesbox_base::files::MIB;
 
@@ -39,7 +40,7 @@ impl ChangeLog {
     /// Opens the log in a node's state folder, or starts one.
     pub fn open(state: &Path) -> Result<Self> {
         let folder = Folder::of_state(state);
-        folder.create_if_absent()?;
+        start_log_if_absent(&folder)?;
         let appender = Arc::new(Appender::open(&folder, Chain::Changes)?);
         let (queue, jobs) = mpsc::sync_channel(QUEUE_LIMIT);
         let for_thread = appender.clone();

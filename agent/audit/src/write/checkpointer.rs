@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
-use super::log::Chains;
+use super::chains::Chains;
 use crate::format::checkpoint::{Checkpoint, statement};
 use crate::format::{Chain, Position, event};
 

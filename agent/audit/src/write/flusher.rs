@@ -7,7 +7,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::log::Chains;
+use super::chains::Chains;
 use super::recorder::{Intake, REQUEST_CHAINS};
 use crate::format::batch::Payload;
 use crate::format::{Chain, PerChain, event};

@@ -1,12 +1,11 @@
 //! The server's handle on its audit log.
 
-use std::fs::{File, TryLockError};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures_util::Stream;
 use jiff::Timestamp;
@@ -16,15 +15,13 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::appender::Appender;
+use super::chains::{Chains, claim};
 use super::change_log::ChangeLog;
 use super::checkpointer::{CheckpointSigner, Checkpointer};
 use super::flusher::{Flusher, TICK};
 use super::recorder::{Intake, Recorder};
-use super::retention::{BoundedChain, SMALLEST_BUDGET, Usage};
-use crate::format::folder::Folder;
-use crate::format::{Chain, PerChain, Position};
-use kesbox_base::files::{self, MIB};
+use super::retention::SMALLEST_BUDGET;
+use kesbox_base::files::MIB;
 
 /// Well within the stretch of unsigned records that `verify` accepts.
 const LONGEST_CHECKPOINT_INTERVAL: Duration = Duration::from_mins(5);
@@ -194,78 +191,6 @@ impl Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.stop();
-    }
-}
-
-/// The open chains. The state folder stays claimed for as long as anything can write to them.
-pub struct Chains {
-    changes: Arc<Appender>,
-    requests: BoundedChain,
-    strangers: BoundedChain,
-    checkpoints: BoundedChain,
-    claim: File,
-}
-
-impl Chains {
-    fn open(state: &Path, changes: &ChangeLog, budget: u64, claim: File) -> Result<Self> {
-        let folder = Folder::of_state(state);
-        let open = |chain, percent| BoundedChain::open(&folder, chain, budget, percent);
-        let requests = open(Chain::Requests, 90)?;
-        let strangers = open(Chain::Strangers, 9)?;
-        let checkpoints = open(Chain::Checkpoints, 1)?;
-        let changes = changes.appender.clone();
-        let appenders = [&*changes, &requests.appender, &strangers.appender, &checkpoints.appender];
-        folder.one_log(appenders.map(|appender| appender.log).to_vec())?;
-        Ok(Self { changes, requests, strangers, checkpoints, claim })
-    }
-
-    pub fn bounded(&self, chain: Chain) -> &BoundedChain {
-        match chain {
-            Chain::Requests => &self.requests,
-            Chain::Strangers => &self.strangers,
-            Chain::Checkpoints => &self.checkpoints,
-            Chain::Changes => unreachable!("changes are never pruned"),
-        }
-    }
-
-    pub fn position(&self) -> Result<Position> {
-        let heads = PerChain::try_from_fn(|chain| match chain {
-            Chain::Changes => self.changes.head(),
-            _ => self.bounded(chain).appender.head(),
-        })?;
-        Ok(Position { log: self.changes.log, heads })
-    }
-
-    pub fn total_usage(&self) -> Usage {
-        let mut total = self.requests.usage();
-        for usage in [self.strangers.usage(), self.checkpoints.usage()] {
-            total.bytes += usage.bytes;
-            total.limit += usage.limit;
-            total.pruned_bytes += usage.pruned_bytes;
-        }
-        total
-    }
-}
-
-impl Drop for Chains {
-    fn drop(&mut self) {
-        // Closing is not enough while a child process that is just starting shares the file.
-        let _ = self.claim.unlock();
-    }
-}
-
-/// Locks the folder itself: a lock file could be deleted, or need space on a full disk.
-fn claim(state: &Path) -> Result<File> {
-    files::create_private_folder(state)?;
-    let failure = || format!("cannot lock {}", state.display());
-    let folder = File::open(state).with_context(failure)?;
-    match folder.try_lock() {
-        Ok(()) => Ok(folder),
-        Err(TryLockError::WouldBlock) => bail!(
-            "another kesbox server is using the state folder {}; give each server its own",
-            state.display()
-        ),
-        Err(TryLockError::Error(error)) => Err(error).with_context(failure),
     }
 }
 

@@ -6,6 +6,7 @@
 
 pub mod appender;
 mod backlog;
+mod chains;
 pub mod change_log;
 pub mod checkpointer;
 mod flusher;

@@ -16,7 +16,7 @@ use kesbox_policy::{Expected, Quoted, is_valid_name};
 use zeroize::Zeroizing;
 
 use super::trial::Purpose;
-use super::{Caller, Control, receive_bundle, state};
+use super::{Caller, Control, state};
 use crate::appliance::channel::Channel;
 use crate::appliance::disk_recovery::SealedDiskKey;
 use crate::appliance::protocol::{Enrolment, Shares};
@@ -35,7 +35,7 @@ impl Control {
         enrolment: Enrolment,
         channel: &mut Channel,
     ) -> Result<()> {
-        let bundle = receive_bundle(channel)?;
+        let bundle = channel.receive_bundle()?;
         let mut turn = self.begin_change()?;
         let key = &self.state()?.sealing_key;
         ensure!(

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kesbox_policy::{Expected, Identity, MAX_ARCHIVE_SIZE, UnverifiedBundle, VerifiedBundle};
+use kesbox_policy::{Expected, Identity, UnverifiedBundle, VerifiedBundle};
 use parking_lot::{Mutex, MutexGuard};
 use sd_notify::NotifyState;
 use tokio::sync::Semaphore;
@@ -263,10 +263,4 @@ impl Control {
     fn view(&self) -> View {
         self.view.lock().clone()
     }
-}
-
-fn receive_bundle(channel: &mut Channel) -> Result<UnverifiedBundle> {
-    let mut archive = Vec::new();
-    channel.receive_stream(&mut archive, MAX_ARCHIVE_SIZE)?;
-    Ok(UnverifiedBundle::read(&archive)?)
 }

@@ -11,7 +11,7 @@ use kesbox_policy::{Digest, Expected};
 
 use super::install::{Installer, Staged};
 use super::running::Running;
-use super::{Caller, Control, receive_bundle};
+use super::{Caller, Control};
 use crate::appliance::channel::Channel;
 use crate::appliance::disk_recovery;
 use crate::appliance::protocol::{Enrolment, Health, StoreSetup, Verdict};
@@ -34,7 +34,7 @@ pub(super) enum Purpose {
 
 impl Control {
     pub(super) fn apply(&self, caller: &Caller, channel: &mut Channel) -> Result<()> {
-        let bundle = receive_bundle(channel)?;
+        let bundle = channel.receive_bundle()?;
         let mut turn = self.begin_change()?;
         let current = self.enrolled()?;
         let verified = self.verify(&bundle, settings::KIND)?;

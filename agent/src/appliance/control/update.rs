@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::running::Record;
-use super::{Caller, Control, receive_bundle, state, trial};
+use super::{Caller, Control, state, trial};
 use crate::appliance::channel::Channel;
 use crate::appliance::protocol::{Health, Verdict};
 use crate::appliance::update::{FILE_LIMIT, KIND, Update};
@@ -36,7 +36,7 @@ struct Attempt {
 
 impl Control {
     pub(super) fn update(&self, caller: &Caller, channel: &mut Channel) -> Result<()> {
-        let bundle = receive_bundle(channel)?;
+        let bundle = channel.receive_bundle()?;
         let turn = self.begin_change()?;
         let verified = self.verify(&bundle, KIND)?;
         let (version, running) = (verified.manifest().version, system::version()?);

@@ -10,6 +10,6 @@ mod token;
 mod wrapping;
 
 pub use objects::KeyName;
-pub use signing::SigningKey;
+pub use signing::{Algorithm, CHECKPOINT_LABEL, SigningKey};
 pub use token::Token;
 pub use wrapping::WrappingKey;

@@ -10,12 +10,20 @@ use cryptoki::session::Session;
 
 use super::objects::{self, KeyName};
 use crate::hsm::error::Fault;
-use crate::hsm::signing_token::Algorithm;
+
+/// One for the token, so that auditors keep their public key when the wrapping key changes.
+pub const CHECKPOINT_LABEL: &str = "kesbox-audit";
 
 const P256_OID: &[u8] = b"\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07";
 const ED25519_OID: &[u8] = b"\x06\x03\x2b\x65\x70";
 /// The spelling that PKCS#11 3.0 gives, and the only one that YubiHSM takes.
 const ED25519_NAME: &[u8] = b"\x13\x0cedwards25519";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    Ed25519,
+    P256,
+}
 
 pub struct SigningKey {
     name: KeyName,

@@ -8,11 +8,11 @@ use subtle::ConstantTimeEq;
 use super::gcm::GcmKey;
 use super::oaep::OaepKey;
 use super::objects::{self, KeyName};
+use super::signing::Algorithm;
 use super::signing::SigningKey;
 use crate::hsm::error::Fault;
 use crate::hsm::protocol::Bytes;
 use crate::hsm::record::{Binding, Body, Record};
-use crate::hsm::signing_token::Algorithm;
 use crate::hsm::{Mechanism, Wrapped};
 
 const CHECKSUM_LEN: usize = 16;

@@ -5,12 +5,10 @@ use std::time::{Duration, Instant};
 
 use cryptoki::session::Session;
 
-use super::CHECKPOINT_LABEL;
-use crate::hsm::device::{KeyName, SigningKey, Token, WrappingKey};
+use crate::hsm::device::{Algorithm, CHECKPOINT_LABEL, KeyName, SigningKey, Token, WrappingKey};
 use crate::hsm::error::Fault;
 use crate::hsm::iv_history::IvHistory;
 use crate::hsm::record::{Binding, Record};
-use crate::hsm::signing_token::Algorithm;
 use crate::hsm::{Canary, Capabilities, Mechanism, Outcome, Wrapped};
 
 const ROUNDS: usize = 5;

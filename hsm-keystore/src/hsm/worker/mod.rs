@@ -27,8 +27,6 @@ use super::{HsmSettings, protocol};
 /// How long calls in flight get to finish. SoftHSM rewrites its token file during a login, and
 /// the outcome of a login must be recorded.
 pub(super) const EXIT_GRACE: Duration = Duration::from_secs(1);
-/// One for the token, so that auditors keep their public key when the wrapping key changes.
-const CHECKPOINT_LABEL: &str = "kesbox-audit";
 /// Every session, and the one kept for checks.
 const MAX_CALLS: u32 = HsmSettings::MAX_SESSIONS as u32 + 1;
 

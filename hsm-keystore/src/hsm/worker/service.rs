@@ -5,11 +5,10 @@ use std::sync::{Arc, OnceLock};
 use cryptoki::session::Session;
 use parking_lot::Mutex;
 
-use super::{CHECKPOINT_LABEL, WorkerPaths, capabilities, login_record};
-use crate::hsm::device::{KeyName, SigningKey, Token, WrappingKey};
+use super::{WorkerPaths, capabilities, login_record};
+use crate::hsm::device::{Algorithm, CHECKPOINT_LABEL, KeyName, SigningKey, Token, WrappingKey};
 use crate::hsm::error::Fault;
 use crate::hsm::protocol::{self, Reply, Request};
-use crate::hsm::signing_token::Algorithm;
 use crate::hsm::{KeyUri, Mechanism, Pin};
 
 pub struct Service {

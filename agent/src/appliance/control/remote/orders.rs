@@ -9,7 +9,7 @@ use zeroize::Zeroizing;
 use super::outcome_of;
 use crate::appliance::channel::Channel;
 use crate::appliance::control::running::{Record, Running};
-use crate::appliance::control::{Caller, Control, receive_bundle, state};
+use crate::appliance::control::{Caller, Control, state};
 use crate::appliance::remote::order::{Action, INPUT, INPUT_LIMIT, KIND, Offer, Order, Target};
 use crate::appliance::remote::task::Task;
 use crate::appliance::remote::{Reply, Report};
@@ -46,7 +46,7 @@ impl Control {
     }
 
     pub(super) fn carry_out_order(&self, caller: &Caller, client: &mut Channel) -> Result<()> {
-        let bundle = receive_bundle(client)?;
+        let bundle = client.receive_bundle()?;
         let _turn = self.begin_change()?;
         let verified = self.verify(&bundle, KIND)?;
         let order = Order::of_bundle(verified.bundle().candidate())?;
