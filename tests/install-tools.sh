@@ -3,6 +3,7 @@
 set -euo pipefail
 
 debian_packages=(
+  curl
   dbus-daemon
   dbus-session-bus-common
   etcd-client
@@ -15,6 +16,7 @@ debian_packages=(
   openssh-client
   openssl
   prometheus
+  python3
   shellcheck
   softhsm2
   swtpm

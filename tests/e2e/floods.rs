@@ -33,7 +33,7 @@ fn withstands<T>(flood: impl FnOnce(&Node, &Credentials) -> T) {
     assert!(growth < MOST_GROWTH_KIB);
 }
 
-fn peak_memory_kib(node: &Node) -> u64 {
+pub fn peak_memory_kib(node: &Node) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid())).unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
     peak.unwrap().trim().parse().unwrap()

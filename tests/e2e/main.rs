@@ -13,6 +13,7 @@ mod hsm;
 mod hsm_outages;
 mod keys;
 mod limits;
+mod memory;
 mod migrate;
 mod minio;
 mod monitoring;

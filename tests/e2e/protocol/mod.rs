@@ -5,6 +5,7 @@ mod bodies;
 mod bulk;
 mod handshake;
 mod keys;
+mod refusals;
 mod routing;
 mod service;
 mod spellings;

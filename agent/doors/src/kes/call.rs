@@ -3,10 +3,10 @@
 use bytes::Bytes;
 use http::request::Parts;
 use kesbox_node::routes::route;
-use kesbox_policy::Operation;
+use kesbox_policy::{MAX_ARCHIVE_SIZE, Operation};
 
 use super::error::{ApiError, Result};
-use crate::transport::{Connection, RequestBody};
+use crate::transport::{BodyError, Connection, RequestBody};
 
 pub(super) struct Call<'a> {
     pub(super) connection: &'a Connection,
@@ -16,9 +16,25 @@ pub(super) struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// A body over the route's limit gets the same error as a malformed one, as in KES.
+    /// Whether there is an unwanted body to skip, or a long reply to make room for.
+    pub(super) fn must_prepare(&self) -> bool {
+        route(self.operation).max_body == 0 && (self.room_for_reply() > 0 || !self.body.has_ended())
+    }
+
+    pub(super) async fn prepare(&mut self) {
+        self.body.skip(self.head).await;
+        self.body.make_room(self.room_for_reply()).await;
+    }
+
+    /// A body over the route's limit gets the same reply as a malformed one, as in KES.
     pub(super) async fn read_body(&mut self) -> Result<Bytes> {
-        self.body.read(route(self.operation).max_body).await.ok_or(ApiError::BAD_BODY.into())
+        let limit = route(self.operation).max_body;
+        self.body.read(self.head, limit).await.map_err(|error| match error {
+            BodyError::BrokenOff => ApiError::BAD_BODY.into(),
+            BodyError::TooLong => {
+                ApiError::BAD_BODY.because(format!("it is over the limit of {limit} bytes")).into()
+            }
+        })
     }
 
     /// Reads a missing body as `{}`, but not a streamed one that turns out empty: that is what
@@ -28,5 +44,17 @@ impl Call<'_> {
             return Ok(Bytes::from_static(b"{}"));
         }
         self.read_body().await
+    }
+
+    /// What a reply that can be long may take while it is built. The rest is given back after.
+    fn room_for_reply(&self) -> usize {
+        use Operation::*;
+        match self.operation {
+            KeyList => 12 << 20,
+            BundleActive => MAX_ARCHIVE_SIZE as usize,
+            PolicyRead | PolicyList | IdentityList | IdentitySelf => 1 << 20,
+            KeyVersions | NodeMetrics | OpenApi => 128 << 10,
+            _ => 0,
+        }
     }
 }

@@ -36,7 +36,7 @@ impl Error {
 pub struct ApiError {
     status: StatusCode,
     message: Cow<'static, str>,
-    /// What went wrong behind a 5xx. It is logged, and never sent.
+    /// What went wrong behind the message. It is logged, and never sent.
     cause: Option<String>,
 }
 

@@ -1,16 +1,25 @@
-//! Bounds on open connections. Clients that no policy names compete only with each other.
+//! Bounds on connections and their memory. Clients that no policy names compete only with each other.
 
 use std::net::IpAddr;
 
 use anyhow::Context;
 use kesbox_policy::Identity;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::sync::Semaphore;
 
 use super::fair_limit::{FairLimit, Seat};
+use super::ledger::Ledger;
+use super::room::Rooms;
 
 const HANDSHAKES: usize = 1024;
 const STRANGERS: usize = 512;
 const CLIENTS: usize = 16_384;
+/// The most bytes of requests and replies for all strangers, for one identity, and for all of them.
+const STRANGERS_BYTES: usize = 16 << 20;
+const CLIENT_BYTES: usize = 128 << 20;
+const CLIENTS_BYTES: usize = 192 << 20;
+/// A listing's size is unknown until it is built. Building waits for the store, never for a client.
+const LISTINGS_BUILT_AT_ONCE: usize = 4;
 /// Kept for the store, the audit log and the HSM worker, however many clients call.
 const RESERVED_FILES: usize = 128;
 
@@ -19,13 +28,26 @@ pub(crate) struct Admission {
     /// Connections whose identity is not root and has no policy.
     strangers: FairLimit<Holder>,
     clients: FairLimit<Holder>,
+    strangers_bytes: Ledger,
+    clients_bytes: Ledger,
+    pub(super) rooms: Rooms,
+    pub(crate) listings: Semaphore,
 }
 
 /// Whose share a connection counts towards. Strangers can make up any number of identities.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Holder {
     Client(Identity),
     Stranger(IpAddr),
+}
+
+impl std::fmt::Display for Holder {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Client(identity) => identity.fmt(formatter),
+            Self::Stranger(address) => address.fmt(formatter),
+        }
+    }
 }
 
 impl Admission {
@@ -40,7 +62,18 @@ impl Admission {
             handshakes: FairLimit::new(share(HANDSHAKES)),
             strangers: FairLimit::new(share(STRANGERS)),
             clients: FairLimit::new(share(CLIENTS)),
+            strangers_bytes: Ledger::new(STRANGERS_BYTES, STRANGERS_BYTES),
+            clients_bytes: Ledger::new(CLIENT_BYTES, CLIENTS_BYTES),
+            rooms: Rooms::new(),
+            listings: Semaphore::new(LISTINGS_BUILT_AT_ONCE),
         })
+    }
+
+    pub(super) fn ledger_of(&self, holder: Holder) -> &Ledger {
+        match holder {
+            Holder::Stranger(_) => &self.strangers_bytes,
+            Holder::Client(_) => &self.clients_bytes,
+        }
     }
 
     pub(super) fn admit(&self, holder: Holder) -> anyhow::Result<Seat<Holder>> {

@@ -1,61 +1,242 @@
 //! Reading a request's body, which happens only after the request is authorised.
 
+use std::cell::Cell;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
 use axum::body::HttpBody;
 use bytes::{Bytes, BytesMut};
+use http::header::{CONTENT_LENGTH, EXPECT};
+use http::request::Parts;
 use http_body_util::BodyExt;
+use tokio::time::{Instant, timeout_at};
 
-const LONG: usize = 64 << 10;
+use super::Connection;
+use super::meter::Held;
+use super::room::{LONG, Room};
 
-pub(crate) enum RequestBody {
-    Http1(hyper::body::Incoming),
-    Http2(h2::RecvStream),
+/// How much of an unwanted body is skipped, in what time, and with what pauses.
+const SKIP_BYTES: usize = 4 << 20;
+const SKIP_TIME: Duration = Duration::from_secs(2);
+const SKIP_PAUSE: Duration = Duration::from_millis(300);
+
+pub(crate) struct RequestBody {
+    connection: Rc<Connection>,
+    source: Source,
+    held: Held,
+    /// For the body, and then for the reply.
+    pub(super) room: Option<Box<Room>>,
 }
 
+pub(super) enum Source {
+    Http1(hyper::body::Incoming),
+    Http2(h2::RecvStream),
+    Finished,
+    /// The rest will not be read.
+    Abandoned,
+}
+
+pub(crate) enum BodyError {
+    TooLong,
+    BrokenOff,
+}
+
+/// A connection's long bodies, from which HTTP/2's windows are set.
+#[derive(Default)]
+pub(super) struct LongBodies {
+    pub(super) being_read: Cell<usize>,
+    pub(super) waiting: Cell<usize>,
+    /// What the waiting ones have taken of the connection's window.
+    pub(super) withheld: Cell<usize>,
+}
+
+/// Adds to a count for as long as it lives.
+struct Counted<'a>(&'a Cell<usize>, usize);
+
 impl RequestBody {
+    pub(super) fn new(connection: &Rc<Connection>, source: Source) -> Self {
+        Self { connection: connection.clone(), source, held: connection.meter.hold(0), room: None }
+    }
+
     /// Whether the client said that there is no body, as opposed to streaming an empty one.
-    pub(crate) fn is_declared_empty(&self, head: &http::request::Parts) -> bool {
+    pub(crate) fn is_declared_empty(&self, head: &Parts) -> bool {
+        // h2 shows a stream as ended only once its last frame, even an empty one, is read.
+        self.has_ended() || self.declared_length(head) == Some(0)
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        match &self.source {
+            Source::Http1(body) => body.is_end_stream(),
+            Source::Http2(body) => body.is_end_stream(),
+            Source::Finished | Source::Abandoned => true,
+        }
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        matches!(self.source, Source::Abandoned)
+    }
+
+    /// Waits until the caller may hold `bytes`. A request takes room once, or two could deadlock.
+    pub(crate) async fn make_room(&mut self, bytes: usize) {
+        if bytes >= LONG && self.room.is_none() {
+            self.room = Box::pin(self.connection.room_for(bytes)).await;
+        }
+    }
+
+    pub(crate) async fn read(&mut self, head: &Parts, limit: usize) -> Result<Bytes, BodyError> {
+        let declared = self.declared_length(head);
+        let outcome = self.read_up_to(limit, declared).await;
+        self.source = if outcome.is_ok() { Source::Finished } else { Source::Abandoned };
+        outcome
+    }
+
+    /// Skips what is left of the body. Clients take it badly when a reply overtakes their request:
+    /// HTTP/1.1 has to close the connection, and curl loses a reply whose stream is reset.
+    pub(crate) async fn skip(&mut self, head: &Parts) {
+        if self.has_ended() {
+            return;
+        }
+        // Reading would invite the body of a client that has asked whether to send it.
+        let is_worth_it = !head.headers.contains_key(EXPECT)
+            && self.declared_length(head).is_none_or(|length| length <= SKIP_BYTES);
+        let is_skipped = is_worth_it && Box::pin(self.source.skip()).await.is_some();
+        self.source = if is_skipped { Source::Finished } else { Source::Abandoned };
+    }
+
+    async fn read_up_to(
+        &mut self,
+        limit: usize,
+        declared: Option<usize>,
+    ) -> Result<Bytes, BodyError> {
+        match declared {
+            Some(length) if length > limit => return Err(BodyError::TooLong),
+            Some(length @ LONG..) => {
+                return Box::pin(self.read_long(BytesMut::new(), length)).await;
+            }
+            _ => {}
+        }
+        let Some(first) = self.source.next().await? else { return Ok(Bytes::new()) };
+        self.source.release(first.len());
+        // Nearly every body is one chunk, and is not copied. But a chunk keeps the library's whole
+        // read buffer alive, so it is not held while the client takes its time.
+        if first.len() < LONG.min(limit) && self.has_ended() {
+            self.held.set(first.len());
+            return Ok(first);
+        }
+        let mut body = BytesMut::new();
+        self.append(&mut body, &{ first }, limit)?;
+        while body.len() < LONG {
+            let Some(chunk) = self.source.next().await? else { return Ok(body.freeze()) };
+            self.source.release(chunk.len());
+            self.append(&mut body, &chunk, limit)?;
+        }
+        Box::pin(self.read_long(body, limit)).await
+    }
+
+    async fn read_long(&mut self, mut body: BytesMut, most: usize) -> Result<Bytes, BodyError> {
+        self.wait_for_room(&mut body, most).await?;
+        let connection = self.connection.clone();
+        let _counted = Counted::new(&connection.long_bodies.being_read, 1);
+        // It gets all its memory at once. What it leaves unused is never touched.
+        body.reserve(most.saturating_sub(body.len()));
+        self.append(&mut body, &[], most)?;
+        while let Some(chunk) = self.source.next().await? {
+            self.source.release(chunk.len());
+            self.append(&mut body, &chunk, most)?;
+        }
+        self.held.set(body.len());
+        Ok(body.freeze())
+    }
+
+    /// On HTTP/2 the client may still fill the stream's window. That is taken, so that it is
+    /// counted, but the window is not opened again.
+    async fn wait_for_room(&mut self, body: &mut BytesMut, most: usize) -> Result<(), BodyError> {
+        let connection = self.connection.clone();
+        let mut room = pin!(connection.room_for(most));
+        let _counted = Counted::new(&connection.long_bodies.waiting, 1);
+        let mut withheld = Counted::new(&connection.long_bodies.withheld, 0);
+        self.room = loop {
+            let is_arriving = matches!(self.source, Source::Http2(_)) && !self.has_ended();
+            tokio::select! {
+                biased;
+                room = &mut room => break room,
+                chunk = self.source.next(), if is_arriving => match chunk? {
+                    Some(chunk) => {
+                        withheld.add(chunk.len());
+                        self.append(body, &chunk, most)?;
+                    }
+                    None => break room.await,
+                },
+            }
+        };
+        self.source.release(withheld.1);
+        Ok(())
+    }
+
+    fn append(&mut self, body: &mut BytesMut, chunk: &[u8], most: usize) -> Result<(), BodyError> {
+        if body.len() + chunk.len() > most {
+            return Err(BodyError::TooLong);
+        }
+        body.extend_from_slice(chunk);
+        self.held.set(body.capacity());
+        Ok(())
+    }
+
+    fn declared_length(&self, head: &Parts) -> Option<usize> {
+        let length = match &self.source {
+            Source::Http1(body) => body.size_hint().exact()?,
+            _ => head.headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()?,
+        };
+        Some(usize::try_from(length).unwrap_or(usize::MAX))
+    }
+}
+
+impl Source {
+    async fn next(&mut self) -> Result<Option<Bytes>, BodyError> {
         match self {
-            Self::Http1(body) => body.size_hint().exact() == Some(0),
-            // h2 shows a stream as ended only once its last frame, even an empty one, is read.
-            Self::Http2(body) => {
-                body.is_end_stream()
-                    || head.headers.get(http::header::CONTENT_LENGTH).is_some_and(|n| n == "0")
-            }
-        }
-    }
-
-    /// Gives nothing if the body is broken off or longer than `limit`.
-    pub(crate) async fn read(&mut self, limit: usize) -> Option<Bytes> {
-        let mut first = Bytes::new();
-        let mut joined = BytesMut::new();
-        while let Some(chunk) = self.next_chunk().await {
-            let chunk = chunk.ok()?;
-            if first.len() + joined.len() + chunk.len() > limit {
-                return None;
-            }
-            // Nearly every body is one chunk, and is not copied.
-            if first.is_empty() && joined.is_empty() {
-                first = chunk;
-            } else if !chunk.is_empty() {
-                // A long body gets all its room at once. What it leaves unused is never touched.
-                if joined.len() >= LONG {
-                    joined.reserve(limit - joined.len());
-                }
-                joined.extend_from_slice(&std::mem::take(&mut first));
-                joined.extend_from_slice(&chunk);
-            }
-        }
-        Some(if joined.is_empty() { first } else { joined.freeze() })
-    }
-
-    async fn next_chunk(&mut self) -> Option<Result<Bytes, ()>> {
-        Some(match self {
             Self::Http1(body) => {
-                body.frame().await?.map(|frame| frame.into_data().unwrap_or_default()).map_err(drop)
+                let frame = body.frame().await.transpose().map_err(|_| BodyError::BrokenOff)?;
+                Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
             }
-            Self::Http2(body) => (body.data().await?)
-                .and_then(|chunk| body.flow_control().release_capacity(chunk.len()).map(|()| chunk))
-                .map_err(drop),
-        })
+            Self::Http2(body) => body.data().await.transpose().map_err(|_| BodyError::BrokenOff),
+            Self::Finished => Ok(None),
+            Self::Abandoned => Err(BodyError::BrokenOff),
+        }
+    }
+
+    /// Lets the client send that much more.
+    fn release(&mut self, bytes: usize) {
+        if let Self::Http2(body) = self {
+            let _ = body.flow_control().release_capacity(bytes);
+        }
+    }
+
+    async fn skip(&mut self) -> Option<()> {
+        let (end, mut left) = (Instant::now() + SKIP_TIME, SKIP_BYTES);
+        loop {
+            let next = timeout_at(end.min(Instant::now() + SKIP_PAUSE), self.next());
+            let Some(chunk) = next.await.ok()?.ok()? else { return Some(()) };
+            left = left.checked_sub(chunk.len())?;
+            self.release(chunk.len());
+        }
+    }
+}
+
+impl<'a> Counted<'a> {
+    fn new(count: &'a Cell<usize>, amount: usize) -> Self {
+        count.update(|count| count + amount);
+        Self(count, amount)
+    }
+
+    fn add(&mut self, amount: usize) {
+        self.0.update(|count| count + amount);
+        self.1 += amount;
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.update(|count| count - self.1);
     }
 }

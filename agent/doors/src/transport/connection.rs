@@ -1,6 +1,6 @@
 //! The life of one connection: handshake, admission, service, and its end.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,20 +11,26 @@ use kesbox_policy::Identity;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
+use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::admission::Holder;
+use super::body::LongBodies;
 use super::cores::{Arrival, Core};
+use super::meter::Meter;
+use super::room::Room;
 use super::socket::Socket;
-use super::{http1, http2};
+use super::{account, http1, http2};
 use kesbox_node::gate::Caller;
 use kesbox_node::tls;
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// A connection that starts no request for one to two of these is closed.
-const IDLE_TIME: Duration = Duration::from_secs(90);
+/// A reply that has waited to be sent for one to two of these closes its connection.
+const TICK: Duration = Duration::from_secs(15);
+/// A connection that starts no request for one to two times this many ticks is closed.
+const IDLE_TICKS: usize = 6;
 /// How long requests in progress get to finish when their connection is to close.
 const DRAIN_TIME: Duration = Duration::from_secs(15);
 
@@ -37,6 +43,12 @@ pub(crate) struct Connection {
     pub(crate) streams: Arc<()>,
     /// Whether the rules named this identity when it connected.
     pub(super) is_known: bool,
+    identity: Option<Identity>,
+    address: IpAddr,
+    pub(super) meter: Rc<Meter>,
+    pub(super) long_bodies: LongBodies,
+    /// The task that speaks the protocol.
+    pub(super) task: OnceCell<AbortHandle>,
 }
 
 pub(super) async fn serve(core: Rc<Core>, arrival: Arrival) {
@@ -73,25 +85,40 @@ async fn establish_and_serve(core: Rc<Core>, arrival: Arrival, address: IpAddr) 
         was_used: Cell::new(false),
         streams: Arc::default(),
         is_known,
+        identity,
+        address,
+        meter: stream.get_ref().0.meter.clone(),
+        long_bodies: LongBodies::default(),
+        task: OnceCell::new(),
     });
 
     // The protocol has a task of its own, so that a request wakes none of the waits below.
     let (close, closing) = oneshot::channel();
     let mut protocol = AbortOnDropHandle::new(match stream.get_ref().1.alpn_protocol() {
-        Some(tls::HTTP2) => {
-            tokio::task::spawn_local(http2::serve(connection.clone(), stream, closing))
-        }
-        _ => tokio::task::spawn_local(http1::serve(connection.clone(), stream, closing)),
+        Some(tls::HTTP2) => spawn(&connection, |own| http2::serve(own, stream, closing)),
+        _ => spawn(&connection, |own| http1::serve(own, stream, closing)),
     });
     tokio::select! {
         _ = &mut protocol => return Ok(()),
         () = seat.evicted() => return Ok(()),
-        () = connection.idle() => {}
+        idle = connection.until_idle() => if let Err(why) = idle {
+            connection.log_closing(why);
+            return Ok(());
+        },
         () = node.stopping.cancelled() => {}
     }
     let _ = close.send(());
     let _ = timeout(if is_known { DRAIN_TIME } else { Duration::from_secs(1) }, protocol).await;
     Ok(())
+}
+
+fn spawn<F: Future<Output = ()> + 'static>(
+    connection: &Rc<Connection>,
+    protocol: impl FnOnce(Rc<Connection>) -> F + 'static,
+) -> tokio::task::JoinHandle<()> {
+    let task = tokio::task::spawn_local(account::charged(connection.clone(), protocol));
+    let _ = connection.task.set(task.abort_handle());
+    task
 }
 
 type Established = (TlsStream<Socket>, Option<Identity>);
@@ -110,7 +137,7 @@ async fn handshake(core: &Core, tcp: std::net::TcpStream) -> Result<Option<Estab
         bail!("the client used http:// instead of https://");
     }
     let acceptor = core.gate.node().acceptor();
-    Ok(Some(acceptor.accept(Socket::new(tcp)).await.context("the TLS handshake failed")?))
+    Ok(Some(acceptor.accept(Socket::new(tcp)?).await.context("the TLS handshake failed")?))
 }
 
 const CLEARTEXT_REPLY: &[u8] = b"HTTP/1.1 400 Bad Request\r\nContent-Type: text/plain\r\n\
@@ -124,11 +151,35 @@ pub(super) async fn close_after_reply(tcp: &mut TcpStream) {
 }
 
 impl Connection {
-    async fn idle(&self) {
+    /// Who the rules take the caller for now. They may have changed since it connected.
+    pub(super) fn holder(&self) -> Holder {
+        let known = self.identity.filter(|identity| self.core.gate.node().knows(identity));
+        known.map_or(Holder::Stranger(self.address), Holder::Client)
+    }
+
+    /// Strangers do not queue, or one could hold up another's probe. Only the ledger bounds them.
+    pub(super) async fn room_for(&self, bytes: usize) -> Option<Box<Room>> {
+        let Holder::Client(identity) = self.holder() else { return None };
+        Some(self.core.admission.rooms.take(identity, bytes).await.into())
+    }
+
+    fn log_closing(&self, why: anyhow::Error) {
+        if self.core.gate.node().log_limit.allows() {
+            tracing::info!(req.ip = %self.address, "connection closed: {why:#}");
+        }
+    }
+
+    /// Fails if the client leaves a reply unread.
+    async fn until_idle(&self) -> Result<()> {
         loop {
-            sleep(IDLE_TIME).await;
+            for _ in 0..IDLE_TICKS {
+                sleep(TICK).await;
+                if self.meter.tick_finds_overdue() {
+                    bail!("{} did not read a reply in time", self.holder());
+                }
+            }
             if !self.was_used.take() && Arc::strong_count(&self.streams) == 1 {
-                return;
+                return Ok(());
             }
         }
     }

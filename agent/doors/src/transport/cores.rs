@@ -20,7 +20,7 @@ use kesbox_node::gate::Gate;
 /// What the connections of one core share.
 pub(crate) struct Core {
     pub(crate) gate: Gate,
-    pub(super) admission: Arc<Admission>,
+    pub(crate) admission: Arc<Admission>,
 }
 
 pub(super) struct Arrival {

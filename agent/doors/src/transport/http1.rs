@@ -1,32 +1,51 @@
 //! HTTP/1.1, on hyper.
 
 use std::convert::Infallible;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
+use std::task::{Context, Poll};
 
-use http::StatusCode;
+use axum::body::{Body, HttpBody};
+use http::header::CONNECTION;
+use http::{HeaderValue, StatusCode};
+use hyper::body::{Frame, SizeHint};
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
+use super::body::Source;
 use super::connection::close_after_reply;
+use super::meter::{Meter, Unsent};
+use super::room::Room;
 use super::socket::Socket;
 use super::{Connection, HEADER_LIMIT, RequestBody, repoll};
 use crate::kes::dispatch;
+
+/// hyper keeps its buffer while the connection is open, and would let it grow to 400 KiB.
+const BUFFER: usize = 64 << 10;
 
 pub(super) async fn serve(
     connection: Rc<Connection>,
     mut stream: TlsStream<Socket>,
     closing: oneshot::Receiver<()>,
 ) {
-    let connection = &*connection;
+    let connection = &connection;
     let service = service_fn(|request: http::Request<_>| {
         let (head, body) = request.into_parts();
-        let mut body = RequestBody::Http1(body);
+        let mut body = RequestBody::new(connection, Source::Http1(body));
         async move {
-            let response = dispatch::respond(connection, &head, &mut body).await;
+            let mut response = dispatch::respond(connection, &head, &mut body).await;
+            body.skip(&head).await;
+            if body.is_abandoned() {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            let response = response.map(|reply| Metered {
+                reply,
+                meter: connection.meter.clone(),
+                room: body.room.take(),
+            });
             // The core first answers all that it has read, and then sends the replies in a row.
             // A client on this machine is woken once for them, at a fifth of a request's cost.
             tokio::task::yield_now().await;
@@ -36,6 +55,7 @@ pub(super) async fn serve(
     let mut builder = Builder::new();
     builder
         .writev(true)
+        .max_buf_size(BUFFER)
         .auto_date_header(false)
         .header_read_timeout(None)
         .max_header_size(HEADER_LIMIT);
@@ -57,6 +77,35 @@ pub(super) async fn serve(
     // A client that is idle has nothing on its way, and would hold up a shutdown.
     if connection.was_used.get() && !connection.core.gate.node().stopping.is_cancelled() {
         close_after_reply(&mut stream.get_mut().0.tcp).await;
+    }
+}
+
+/// A reply whose parts are counted from when hyper takes them, which it does at once.
+struct Metered {
+    reply: Body,
+    meter: Rc<Meter>,
+    room: Option<Box<Room>>,
+}
+
+impl HttpBody for Metered {
+    type Data = Unsent;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Unsent>, axum::Error>>> {
+        let Self { reply, meter, room } = self.get_mut();
+        let frame = Pin::new(reply).poll_frame(context);
+        frame.map_ok(|frame| frame.map_data(|bytes| meter.unsent(bytes, room.take())))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.reply.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.reply.size_hint()
     }
 }
 

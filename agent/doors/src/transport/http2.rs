@@ -4,6 +4,7 @@
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::Poll;
+use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
@@ -12,46 +13,54 @@ use futures_util::{FutureExt, StreamExt};
 use h2::server::{Builder, SendResponse};
 use h2::{Reason, RecvStream, SendStream};
 use http::header::CONTENT_LENGTH;
+use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
 use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
+use super::body::Source;
+use super::meter::Unsent;
 use super::socket::Socket;
+use super::windows::Windows;
 use super::{Connection, HEADER_LIMIT, RequestBody};
 use crate::kes::dispatch;
 
 const STREAMS: u32 = 1024;
-const WINDOW: u32 = 2 << 20;
-/// A client that no policy names cannot make us hold more than the protocol's defaults.
 const STRANGERS_STREAMS: u32 = 100;
-const STRANGERS_WINDOW: u32 = 65_535;
+/// Roughly what h2 holds for a stream, and what we hold for a request and each of its headers.
+const STREAM_BYTES: usize = 768;
+const REQUEST_BYTES: usize = 2048;
+const HEADER_BYTES: usize = 128;
+/// How long a reply that overtook its request has before the stream is reset.
+const HEAD_START: Duration = Duration::from_secs(1);
 
 pub(super) async fn serve(
     connection: Rc<Connection>,
     stream: TlsStream<Socket>,
     closing: oneshot::Receiver<()>,
 ) {
-    let (streams, window) =
-        if connection.is_known { (STREAMS, WINDOW) } else { (STRANGERS_STREAMS, STRANGERS_WINDOW) };
+    let streams = if connection.is_known { STREAMS } else { STRANGERS_STREAMS };
+    let mut windows = Windows::new(connection.is_known);
     let handshake = Builder::new()
         .max_concurrent_streams(streams)
         // A refusal resets its stream while the body may still be on its way.
         .max_concurrent_reset_streams(streams as usize)
         // A client that gives up on all its requests at once is not yet an attacker.
         .max_pending_accept_reset_streams(streams as usize)
-        .initial_window_size(window)
-        .initial_connection_window_size(window)
+        .initial_connection_window_size(windows.of_connection())
         .max_header_list_size(HEADER_LIMIT as u32)
         .handshake(stream);
     let Ok(mut http) = Box::pin(handshake).await else { return };
 
     let mut closing = closing.fuse();
     let mut exchanges = FuturesUnordered::new();
+    let mut in_h2 = connection.meter.hold(0);
     poll_fn(|context| {
         if closing.poll_unpin(context).is_ready() {
             http.graceful_shutdown();
         }
+        let earlier = exchanges.len();
         // Every accept flushes, so nothing is answered until all that has arrived is accepted.
         while let Poll::Ready(accepted) = http.poll_accept(context) {
             let Some(Ok((request, mut reply))) = accepted else { return Poll::Ready(()) };
@@ -63,36 +72,64 @@ pub(super) async fn serve(
             }
         }
         // h2 holds on to a reset stream whose reply the client never made room for.
-        if http.num_wired_streams() > 4 * streams as usize {
+        let wired = http.num_wired_streams();
+        if wired > 4 * streams as usize {
             return Poll::Ready(());
         }
+        // Most new streams are gone by the next turn, so they count only from then.
+        in_h2.set(wired.saturating_sub(exchanges.len() - earlier) * STREAM_BYTES);
         // Sending wakes this task again, after the core's other connections have had a turn.
         while let Poll::Ready(Some(_)) = exchanges.poll_next_unpin(context) {}
+        if windows.adjust(&mut http, &connection.long_bodies) {
+            context.waker().wake_by_ref();
+        }
         Poll::Pending
     })
     .await;
 }
 
 fn exchange(
-    connection: &Connection,
+    connection: &Rc<Connection>,
     request: Request<RecvStream>,
-    mut reply: SendResponse<Bytes>,
+    mut reply: SendResponse<Unsent>,
 ) -> impl Future<Output = Option<()>> {
     let (head, body) = request.into_parts();
-    let mut body = RequestBody::Http2(body);
+    let mut body = RequestBody::new(connection, Source::Http2(body));
+    let mut held = connection.meter.hold(weight_of(&head));
     async move {
         let response = dispatch::respond(connection, &head, &mut body).await;
-        let (body, stream) = send(response, &head.method, &mut reply)?;
-        Box::pin(send_as_it_comes(body, stream)).await
+        let unsent = connection.meter.hold(response.body().size_hint().lower() as usize);
+        body.skip(&head).await;
+        let rest = send(response, &head.method, &mut reply, |bytes| {
+            connection.meter.unsent(bytes, body.room.take())
+        });
+        drop((head, unsent));
+        held.set(REQUEST_BYTES);
+        if let Some((body, stream)) = rest {
+            return Box::pin(send_as_it_comes(connection, body, stream)).await;
+        }
+        if body.is_abandoned() {
+            Box::pin(tokio::time::sleep(HEAD_START)).await;
+        }
+        None
     }
+}
+
+fn weight_of(head: &Parts) -> usize {
+    let headers = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
+    let path = head.uri.path_and_query().map_or(0, |path| path.as_str().len());
+    let authority = head.uri.authority().map_or(0, |authority| authority.as_str().len());
+    let line = head.method.as_str().len() + authority + path;
+    REQUEST_BYTES + line + head.headers.len() * HEADER_BYTES + headers.sum::<usize>()
 }
 
 /// Returns the body and its stream only if more of it is still to come.
 fn send(
     response: Response<Body>,
     method: &Method,
-    reply: &mut SendResponse<Bytes>,
-) -> Option<(Body, SendStream<Bytes>)> {
+    reply: &mut SendResponse<Unsent>,
+    count: impl FnOnce(Bytes) -> Unsent,
+) -> Option<(Body, SendStream<Unsent>)> {
     let (mut head, mut body) = response.into_parts();
     let is_empty = body.is_end_stream();
     if is_empty {
@@ -101,25 +138,31 @@ fn send(
     let is_done = is_empty || *method == Method::HEAD;
     let mut stream = reply.send_response(Response::from_parts(head, ()), is_done).ok()?;
     if !is_done && body.size_hint().exact().is_some() {
-        let _ = stream.send_data(body.frame().now_or_never()??.ok()?.into_data().ok()?, true);
+        let whole = body.frame().now_or_never()??.ok()?.into_data().ok()?;
+        let _ = stream.send_data(count(whole), true);
         return None;
     }
     (!is_done).then_some((body, stream))
 }
 
 /// Takes from the body no faster than the client reads, so a slow reader costs no memory here.
-async fn send_as_it_comes(mut body: Body, mut stream: SendStream<Bytes>) -> Option<()> {
+async fn send_as_it_comes(
+    connection: &Connection,
+    mut body: Body,
+    mut stream: SendStream<Unsent>,
+) -> Option<()> {
+    let count = |bytes| connection.meter.unsent(bytes, None);
     loop {
         let frame = tokio::select! {
             frame = body.frame() => frame,
             _ = poll_fn(|context| stream.poll_reset(context)) => return None,
         };
-        let Some(frame) = frame else { return stream.send_data(Bytes::new(), true).ok() };
+        let Some(frame) = frame else { return stream.send_data(count(Bytes::new()), true).ok() };
         let data = frame.ok()?.into_data().ok()?;
         stream.reserve_capacity(data.len());
         while stream.capacity() == 0 {
             poll_fn(|context| stream.poll_capacity(context)).await?.ok()?;
         }
-        stream.send_data(data, false).ok()?;
+        stream.send_data(count(data), false).ok()?;
     }
 }

@@ -1,5 +1,6 @@
 //! From a TCP connection to requests: admission, the handshake, HTTP/1.1 and HTTP/2.
 
+mod account;
 mod admission;
 mod body;
 mod connection;
@@ -7,10 +8,14 @@ mod cores;
 mod fair_limit;
 mod http1;
 mod http2;
+mod ledger;
+mod meter;
 mod repoll;
+mod room;
 mod socket;
+mod windows;
 
-pub(super) use body::RequestBody;
+pub(super) use body::{BodyError, RequestBody};
 pub(super) use connection::Connection;
 pub use cores::Cores;
 pub use fair_limit::FairLimit;

@@ -5,6 +5,7 @@
 
 use std::io::{IoSlice, Result};
 use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BytesMut};
@@ -13,7 +14,13 @@ use tokio::net::TcpStream;
 use tokio::task::coop;
 use tokio_util::io::poll_read_buf;
 
+use super::meter::{Meter, Waiting};
+
 const READ_AHEAD: usize = 64 << 10;
+/// The most that the kernel queues beyond what the client has made room for. Its default is megabytes.
+const KERNEL_QUEUE: u32 = 64 << 10;
+/// What the kernel, rustls and the HTTP library hold between them when the client does not read.
+const WRITE_BUFFERS: usize = 160 << 10;
 
 pub(super) struct Socket {
     pub(super) tcp: TcpStream,
@@ -21,11 +28,31 @@ pub(super) struct Socket {
     pub(super) may_read_ahead: bool,
     ahead: BytesMut,
     was_last_read_full: bool,
+    pub(super) meter: Rc<Meter>,
+    blocked: Option<Waiting>,
 }
 
 impl Socket {
-    pub(super) fn new(tcp: TcpStream) -> Self {
-        Self { tcp, may_read_ahead: false, ahead: BytesMut::new(), was_last_read_full: false }
+    pub(super) fn new(tcp: TcpStream) -> Result<Self> {
+        socket2::SockRef::from(&tcp).set_tcp_notsent_lowat(KERNEL_QUEUE)?;
+        Ok(Self {
+            tcp,
+            may_read_ahead: false,
+            ahead: BytesMut::new(),
+            was_last_read_full: false,
+            meter: Rc::default(),
+            blocked: None,
+        })
+    }
+
+    fn note_blockage(&mut self, written: Poll<Result<usize>>) -> Poll<Result<usize>> {
+        match written {
+            Poll::Ready(_) => self.blocked = None,
+            Poll::Pending => {
+                self.blocked.get_or_insert_with(|| self.meter.wait_to_send(WRITE_BUFFERS));
+            }
+        }
+        written
     }
 }
 
@@ -67,7 +94,8 @@ impl AsyncWrite for Socket {
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<Result<usize>> {
-        Pin::new(&mut self.tcp).poll_write(context, bytes)
+        let written = Pin::new(&mut self.tcp).poll_write(context, bytes);
+        self.note_blockage(written)
     }
 
     fn poll_write_vectored(
@@ -78,7 +106,10 @@ impl AsyncWrite for Socket {
         match parts {
             // The kernel has a shorter way for a single part.
             [only] => self.poll_write(context, only),
-            _ => Pin::new(&mut self.tcp).poll_write_vectored(context, parts),
+            _ => {
+                let written = Pin::new(&mut self.tcp).poll_write_vectored(context, parts);
+                self.note_blockage(written)
+            }
         }
     }
 

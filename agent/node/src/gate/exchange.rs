@@ -167,7 +167,7 @@ impl<'a> Exchange<'a> {
 
     /// For the moment of use. A slow body or a pause may have outlasted the rules or the lease.
     #[inline]
-    pub(super) async fn confirm(&self) -> Result<Rates> {
+    pub async fn confirm(&self) -> Result<Rates> {
         let is_same = Arc::ptr_eq(self.rules, &self.gate.node.rules.load());
         match self.permit {
             Some(permit) if is_same && Moment::now() < self.lease_end => Ok(permit.rates()),

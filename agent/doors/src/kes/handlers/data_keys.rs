@@ -41,6 +41,7 @@ pub(super) async fn generate_each(
     call: &mut Call<'_>,
 ) -> Result {
     let items = array(&call.read_body().await?, ["context"], "too many contexts")?;
+    call.body.make_room(items.len() * DATA_KEY_JSON).await;
     let (contexts, mut replies) = (items.iter().map(|[context]| &*context.0), BinaryArray::new());
     pass.generate_each(contexts, |key, sealed| replies.push(&data_key(key, sealed))).await?;
     Ok(replies.finish())
@@ -57,6 +58,8 @@ pub(super) async fn decrypt_each(
     Ok(replies.finish())
 }
 
+/// About how long a data key is in a reply.
+const DATA_KEY_JSON: usize = 192;
 const SEALED: [&str; 2] = ["ciphertext", "context"];
 
 fn data_key<'a>(plaintext: &'a [u8], ciphertext: &'a [u8]) -> [(&'static str, &'a [u8]); 2] {

@@ -44,8 +44,9 @@ pub(super) async fn purge(pass: Pass<'_, op::KeyPurge>, call: &mut Call<'_>) -> 
     versions(pass.name(), pass.purge(&chosen_versions(call).await?).await?)
 }
 
-pub(super) fn listing(call: &Call, names: Vec<String>) -> Result {
-    let listing = wire::Names { names, continue_at: None };
+pub(super) async fn list(pass: Pass<'_, op::KeyList>, call: &Call<'_>) -> Result {
+    let _turn = call.connection.core.admission.listings.acquire().await;
+    let listing = wire::Names { names: pass.list().await?, continue_at: None };
     let whole = reply::json_line(&listing);
     // The SDK, which sends no `Accept`, reads a listing of any length only line by line.
     let accept = call.head.headers.get(ACCEPT);

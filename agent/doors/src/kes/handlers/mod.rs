@@ -9,6 +9,8 @@ mod service;
 
 use kesbox_node::gate::{Allowed, Exchange};
 
+use kesbox_node::routes::route;
+
 use super::call::Call;
 use super::error::Result;
 use super::{metrics, openapi, reply};
@@ -16,7 +18,11 @@ use super::{metrics, openapi, reply};
 pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Result {
     use Allowed::*;
     // All that wait are boxed but the busiest, so that this future stays small.
-    match exchange.allow().await? {
+    let allowed = exchange.allow().await?;
+    if call.must_prepare() {
+        Box::pin(prepare(exchange, call)).await?;
+    }
+    match allowed {
         KeyGenerate(pass) => data_keys::generate(pass, call).await,
         KeyDecrypt(pass) => data_keys::decrypt(pass, call).await,
         KeyEncrypt(pass) => data_keys::encrypt(pass, call).await,
@@ -30,7 +36,7 @@ pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Resu
         KeyDescribe(pass) => master_keys::described(pass.name(), Box::pin(pass.describe()).await?),
         KeyRotate(pass) => master_keys::described(pass.name(), Box::pin(pass.rotate()).await?),
         KeyVersions(pass) => master_keys::versions(pass.name(), Box::pin(pass.versions()).await?),
-        KeyList(pass) => master_keys::listing(call, Box::pin(pass.list()).await?),
+        KeyList(pass) => Box::pin(master_keys::list(pass, call)).await,
         KeyRestore(pass) => Box::pin(master_keys::restore(pass, call)).await,
         KeyPurge(pass) => Box::pin(master_keys::purge(pass, call)).await,
         PolicyDescribe(pass) => policies::describe_policy(pass, call),
@@ -54,4 +60,13 @@ pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Resu
         NodeMetrics(pass) => Ok(metrics::in_full(&pass.vitals())),
         OpenApi(_) => Ok(reply::json(&openapi::document())),
     }
+}
+
+/// The wait may outlast the rules that allowed the request. A probe needs no rule.
+async fn prepare(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Result<()> {
+    call.prepare().await;
+    if !route(call.operation).may_be_open {
+        exchange.confirm().await?;
+    }
+    Ok(())
 }
