@@ -4,9 +4,12 @@
 
 #![forbid(unsafe_code)]
 
+mod alternative;
 mod bundle;
 mod compare;
+mod denial;
 mod identity;
+mod listing;
 mod operation;
 mod pattern;
 mod policy;
@@ -15,6 +18,7 @@ mod rules;
 mod text;
 mod trust;
 
+pub use alternative::MAX_ALTERNATIVES;
 pub use bundle::{
     BundleError, Candidate, Endorsement, Expected, MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE, Manifest,
     Succession, Unblock, UnverifiedBundle, VerifiedBundle,

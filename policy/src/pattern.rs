@@ -8,8 +8,9 @@ use std::sync::{Arc, LazyLock};
 use foldhash::HashMap;
 use globset::{GlobBuilder, GlobMatcher};
 
+use crate::alternative::MAX_ALTERNATIVES;
 use crate::operation::Operation;
-use crate::text::{is_name_prefix, is_valid_name};
+use crate::text::{Quoted, is_name_prefix, is_valid_name};
 
 /// The longest rule, in bytes.
 pub const MAX_RULE_LENGTH: usize = 256;
@@ -18,9 +19,12 @@ pub const MAX_RULE_LENGTH: usize = 256;
 /// Each becomes an automaton, which costs far more than a comparison.
 pub const MAX_WILDCARD_SEGMENTS: usize = 4096;
 
+const A_SOUND_DENIAL: &str = "it must match a route that needs a rule, with a whole name or \
+    identity where the route takes one, as /v1/key/delete/app-* does";
+
 const WILDCARDS: [char; 6] = ['*', '?', '[', ']', '{', '}'];
 
-/// Why a rule is malformed.
+/// Why a rule is malformed, or forbids less than it appears to.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum RuleFault {
     #[error("is longer than {MAX_RULE_LENGTH} bytes")]
@@ -35,6 +39,20 @@ pub enum RuleFault {
     Glob(String),
     #[error("is past the limit of {MAX_WILDCARD_SEGMENTS} different wildcard segments")]
     TooManyWildcards,
+    #[error("forbids nothing: {A_SOUND_DENIAL}")]
+    DeniesNothing,
+    #[error("has an alternative, {}, that forbids nothing: {A_SOUND_DENIAL}", Quoted(.0))]
+    DeadAlternative(String),
+    #[error("has braces with no comma in them; write * for any name, or {{a,b}} for a choice")]
+    NoChoice,
+    #[error(
+        "has {} in brackets, which match one character and list each once, as in [0-9a-f]; \
+         write {{a,b}} for a choice of words or numbers",
+        Quoted(.0)
+    )]
+    Class(String),
+    #[error("has more than {MAX_ALTERNATIVES} alternatives in one segment; split it")]
+    TooManyAlternatives,
 }
 
 pub(crate) struct Pattern {

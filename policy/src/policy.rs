@@ -73,8 +73,6 @@ pub enum PolicyFault {
 /// Something in a policy that is accepted but does nothing, and so is probably a mistake.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Warning {
-    #[error("deny rule {} matches no route, so it forbids nothing", Quoted(.0))]
-    DeniesNothing(String),
     #[error("allow rule {} matches no route that it can grant", Quoted(.0))]
     AllowsNothing(String),
     #[error("{} is not 64 hexadecimal digits, so no client has this identity", Quoted(.0))]
@@ -143,8 +141,7 @@ impl PolicyFault {
 impl Warning {
     /// The text concerned, by which a caller can find the line in a file.
     pub fn text(&self) -> &str {
-        let (Self::DeniesNothing(text) | Self::AllowsNothing(text) | Self::Placeholder(text)) =
-            self;
+        let (Self::AllowsNothing(text) | Self::Placeholder(text)) = self;
         text
     }
 }
@@ -164,16 +161,13 @@ impl Policy {
         self.source.labels.get(&identity.to_string()).map(String::as_str)
     }
 
-    /// The rules and identities that can have no effect.
+    /// The allow rules and identities that can have no effect.
     pub fn warnings(&self) -> Vec<Warning> {
-        let unusable = |rules: &[Rule], texts: &[String], warning: fn(String) -> Warning| {
-            let usable =
-                |rule: &Rule| Operation::ALL.iter().any(|&op| rule.pattern.scope(op).is_some());
-            let pairs = rules.iter().zip(texts);
-            pairs.filter(|(rule, _)| !usable(rule)).map(|(_, text)| warning(text.clone())).collect()
-        };
-        let mut warnings: Vec<_> = unusable(&self.deny, &self.source.deny, Warning::DeniesNothing);
-        warnings.extend(unusable(&self.allow, &self.source.allow, Warning::AllowsNothing));
+        let is_idle =
+            |rule: &Rule| Operation::ALL.iter().all(|&op| rule.pattern.scope(op).is_none());
+        let idle = self.allow.iter().zip(&self.source.allow).filter(|(rule, _)| is_idle(rule));
+        let mut warnings =
+            Vec::from_iter(idle.map(|(_, text)| Warning::AllowsNothing(text.clone())));
         let placeholders =
             self.source.identities.iter().filter(|id| id.parse::<Identity>().is_err());
         warnings.extend(placeholders.cloned().map(Warning::Placeholder));

@@ -46,7 +46,13 @@ pub fn build_at_commit(folder: &Path, source_commit: Option<&str>) -> Result<Bui
         policies.insert(name.clone(), policy.with_context(empty)?);
     }
 
-    let candidate = Candidate::build(&manifest, policies).map_err(|error| match &error {
+    let build = || {
+        let candidate = Candidate::build(&manifest, policies)?;
+        let rules = candidate.preview()?;
+        rules.check_denials()?;
+        Ok((candidate, rules))
+    };
+    let (candidate, rules) = build().map_err(|error| match &error {
         BundleError::Policy(cause) => {
             anyhow!(place(&paths[&cause.policy], cause.fault.text().as_deref(), &cause.fault))
         }
@@ -62,7 +68,7 @@ pub fn build_at_commit(folder: &Path, source_commit: Option<&str>) -> Result<Bui
         let warning = format!("root {root} is not 64 hexadecimal digits, so nobody is root");
         warnings.push(place(&manifest_path, Some("root:"), warning));
     }
-    for policy in candidate.preview()?.policies() {
+    for policy in rules.policies() {
         for warning in policy.warnings() {
             let text = (warnings.len() < PLACED_WARNINGS).then(|| warning.text());
             warnings.push(place(&paths[policy.name()], text, &warning));

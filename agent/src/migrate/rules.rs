@@ -2,10 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
-use kesbox_policy::{Identity, Operation, PolicyError, PolicySource, Quoted, Request, Rules};
+use anyhow::{Result, bail, ensure};
+use kesbox_policy::{
+    Identity, Operation, PolicyError, PolicyFault, PolicySource, Quoted, Request, Rules,
+    access_gained,
+};
 
 use super::kes_config;
+
+const PROBE: &str = "probe";
+const HOLDER: Identity = Identity::from_bytes([0; 32]);
 
 /// How the KES release being replaced matches rules.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +50,19 @@ pub fn translate(
         }
     }
     for rule in policy.deny.iter().filter(|rule| !rule.is_empty()) {
-        match difference(rule, matching) {
+        let difference = difference(rule, matching);
+        if let Some(fault) = weakness(rule) {
+            let is_idle = matches!(difference, Ok(Some(Difference::WasInert(_))))
+                || access_gained(None, probe(rule)?.policy(PROBE)).is_empty();
+            ensure!(is_idle, "policy {}: deny {fault}; mend or remove it", Quoted(name));
+            note(
+                "deny",
+                rule,
+                &format!("is left out: it refuses nothing in KES, and here {fault}"),
+            );
+            continue;
+        }
+        match difference {
             Ok(None) => {}
             Ok(Some(Difference::WasInert(why))) => {
                 note("deny", rule, &format!("is now enforced: it refuses nothing in KES ({why})"));
@@ -80,15 +98,23 @@ enum Difference {
     ReachesDeeper { before: Vec<&'static str> },
 }
 
+/// Why a well-formed deny rule would be refused here.
+fn weakness(rule: &str) -> Option<PolicyFault> {
+    let source = PolicySource { deny: vec![rule.into()], ..<_>::default() };
+    let rules = Rules::new(None, BTreeMap::from([(PROBE.into(), source)])).ok()?;
+    rules.check_denials().err().map(|error| error.fault)
+}
+
+/// Rules that allow [`HOLDER`] what this one rule matches.
+fn probe(rule: &str) -> Result<Rules, PolicyError> {
+    let (allow, identities) = (vec![rule.into()], vec![HOLDER.to_string()]);
+    let source = PolicySource { allow, identities, ..<_>::default() };
+    Rules::new(None, BTreeMap::from([(PROBE.into(), source)]))
+}
+
 fn difference(rule: &str, matching: Matching) -> Result<Option<Difference>, PolicyError> {
-    let holder = Identity::of_public_key(b"");
-    let source = PolicySource {
-        allow: vec![rule.into()],
-        identities: vec![holder.to_string()],
-        ..<_>::default()
-    };
-    let is_respelt = source.clone().canonical() != source;
-    let rules = Rules::new(None, BTreeMap::from([("probe".into(), source)]))?;
+    let rules = probe(rule)?;
+    let is_respelt = rules.policies().any(|policy| policy.source().allow != [rule]);
 
     let stem = rule.strip_suffix('*').unwrap_or(rule);
     let names_our_route = |operation: &Operation| {
@@ -113,7 +139,7 @@ fn difference(rule: &str, matching: Matching) -> Result<Option<Difference>, Poli
     let is_reached = |operation: &Operation| {
         let path =
             format!("{}{}", operation.path(), if operation.takes_argument() { "k" } else { "" });
-        Request::parse(&path).is_some_and(|request| rules.check(&holder, &request).is_ok())
+        Request::parse(&path).is_some_and(|request| rules.check(&HOLDER, &request).is_ok())
     };
     let reached = Operation::ALL.into_iter().filter(is_ruled_by_kes).filter(is_reached);
     let (deeper, before): (Vec<_>, _) =

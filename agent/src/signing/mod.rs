@@ -23,7 +23,7 @@ pub use publish::{Publication, publish};
 pub use resign::{Resigner, Step};
 pub use rotation::{Retirement, Scope, rotate};
 pub use show::show_content;
-pub use sign::SigningRequest;
+pub use sign::{SigningRequest, has_both_signatures};
 pub use signer_file::SignerFile;
 pub use token::KeyType;
 pub use trust::{add_signer, current_key, remove_signer, write_trust};

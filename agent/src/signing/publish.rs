@@ -22,13 +22,16 @@ pub fn publish(
     let fleet = &verified.manifest().fleet;
     let pointer = artifacts.pointer(fleet)?;
     let publication = match pointer {
-        None => Publication::InOrder,
+        None => {
+            verified.may_follow(None)?;
+            Publication::InOrder
+        }
         Some(digest) => {
             let expected = Expected::policy(Some(fleet));
             match artifacts.fetch(&digest)?.and_then(|last| Ok(trust.verify(&last, expected)?)) {
                 // Nodes would refuse an older bundle too, but only after the pointer had moved.
                 Ok(last) => {
-                    bundle.candidate().succeeds(last.bundle().candidate())?;
+                    verified.may_follow(Some(last.bundle().candidate()))?;
                     Publication::InOrder
                 }
                 // A damaged store or a revoked key must not stand in the way of the repair.

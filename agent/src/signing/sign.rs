@@ -25,12 +25,12 @@ impl<'a> SigningRequest<'a> {
         let key = TrustedKey::of(signer, trust)?;
         let manifest = bundle.manifest();
         let is_policy = manifest.kind == Manifest::POLICY;
-        match signer.role() {
-            // Nobody should sign what no node would load.
-            Role::Primary if is_policy => drop(bundle.candidate().preview()?),
-            Role::Primary => {}
+        let holder = trust.signer(signer.name()).and_then(|own| own.holder.clone());
+        let primary_holder = match signer.role() {
+            Role::Primary => holder,
             Role::Secondary => {
-                trust.verify_primary(bundle, Expected { kind: &manifest.kind, fleet: None })?;
+                let expected = Expected { kind: &manifest.kind, fleet: None };
+                let primary = trust.verify_primary(bundle, expected)?;
                 ensure!(
                     !trust
                         .signer(signer.name())
@@ -38,10 +38,19 @@ impl<'a> SigningRequest<'a> {
                     "{} wrote this change and cannot approve it; ask another secondary signer",
                     Quoted(&manifest.author)
                 );
-                if is_policy {
-                    review(bundle.candidate())?;
-                }
+                primary.holder
             }
+        };
+        // Nobody should sign what no node would take. Content that has both signatures already
+        // gains nothing from another, and may be in force.
+        if !has_both_signatures(bundle, trust) {
+            if is_policy {
+                bundle.candidate().preview()?.check_denials()?;
+            }
+            manifest.check_author(primary_holder.as_deref())?;
+        }
+        if is_policy && signer.role() == Role::Secondary {
+            review(bundle.candidate())?;
         }
         Ok(Self { bundle, key })
     }
@@ -54,6 +63,10 @@ impl<'a> SigningRequest<'a> {
     pub fn sign(&self, keys: &dyn Keys) -> Result<UnverifiedBundle> {
         self.key.sign(self.bundle, keys)
     }
+}
+
+pub fn has_both_signatures(bundle: &UnverifiedBundle, trust: &Trust) -> bool {
+    bundle.endorsement().is_some_and(|endorsement| trust.accepts(&endorsement))
 }
 
 /// The version of a signer's key that the trust file says to use.

@@ -61,6 +61,13 @@ pub enum BundleError {
         "version {version} is already taken by a different bundle, {last}; sign a higher version"
     )]
     VersionReused { version: u64, last: Digest },
+    #[error("bundle version {version} rises too far; sign a version of at most {highest}")]
+    VersionLeap { version: u64, highest: u64 },
+    #[error(
+        "the manifest's author is {}, but the primary signer is {}; the author signs first",
+        Quoted(.author), Quoted(.holder)
+    )]
+    NotByAuthor { author: String, holder: String },
 }
 
 impl BundleError {

@@ -55,8 +55,6 @@ impl Manifest {
     pub const FORMAT: u32 = 1;
     /// The `kind` of a bundle of policies.
     pub const POLICY: &'static str = "policy";
-    /// The highest version: every JSON reader holds it exactly.
-    pub const MAX_VERSION: u64 = (1 << 53) - 1;
 
     /// A policy bundle's manifest with nothing optional in it.
     pub fn new(
@@ -115,8 +113,8 @@ impl Manifest {
                 );
             }
         }
-        if !(1..=Self::MAX_VERSION).contains(&self.version) {
-            return refuse("version", format!("must be from 1 to {}", Self::MAX_VERSION));
+        if self.version == 0 {
+            return refuse("version", "must be at least 1".to_owned());
         }
         let texts = [("author", &self.author), ("ticket", &self.ticket), ("root", &self.root)]
             .into_iter()

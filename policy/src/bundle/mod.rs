@@ -8,6 +8,7 @@ mod candidate;
 mod checksums;
 mod error;
 mod manifest;
+mod succession;
 mod verify;
 
 use std::collections::BTreeMap;
@@ -17,7 +18,8 @@ pub use archive::{MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE};
 pub use candidate::Candidate;
 pub use error::BundleError;
 pub use manifest::{Manifest, Unblock};
-pub use verify::{Endorsement, Expected, Succession, VerifiedBundle};
+pub use succession::Succession;
+pub use verify::{Endorsement, Expected, VerifiedBundle};
 
 use crate::identity::Digest;
 use crate::trust::{Role, Signature};

@@ -1,7 +1,5 @@
 //! Verification: the only way to a bundle that may be served or published.
 
-use std::cmp::Ordering;
-
 use serde::{Deserialize, Serialize};
 
 use super::{BundleError, Candidate, Manifest, UnverifiedBundle};
@@ -23,7 +21,7 @@ pub struct VerifiedBundle {
     bundle: UnverifiedBundle,
     attestations: [Attestation; 2],
     /// Present for a policy bundle.
-    rules: Option<Rules>,
+    pub(super) rules: Option<Rules>,
 }
 
 /// A bundle's digest and signatures alone: enough to tell that its content is worth reading.
@@ -32,14 +30,6 @@ pub struct Endorsement {
     digest: Digest,
     primary: Signature,
     secondary: Signature,
-}
-
-/// How an acceptable bundle relates to the last one accepted.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Succession {
-    Newer,
-    /// The very same content, perhaps with other signatures.
-    Same,
 }
 
 impl<'a> Expected<'a> {
@@ -168,19 +158,5 @@ impl VerifiedBundle {
         self.rules.as_ref().map_or_else(Rules::refuse_all, |rules| {
             rules.signed(*self.digest(), self.manifest().purge.clone(), configured_root)
         })
-    }
-}
-
-impl Candidate {
-    /// Whether this may follow `last`. An older bundle, validly signed, would bring back access
-    /// that was taken away.
-    pub fn succeeds(&self, last: &Self) -> Result<Succession, BundleError> {
-        let (version, last_version) = (self.manifest().version, last.manifest().version);
-        match version.cmp(&last_version) {
-            Ordering::Greater => Ok(Succession::Newer),
-            Ordering::Less => Err(BundleError::Older { version, last: last_version }),
-            Ordering::Equal if self.digest() == last.digest() => Ok(Succession::Same),
-            Ordering::Equal => Err(BundleError::VersionReused { version, last: *last.digest() }),
-        }
     }
 }

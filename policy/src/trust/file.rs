@@ -68,10 +68,14 @@ impl Default for TrustFile {
 }
 
 impl Signer {
-    /// Whether the holder is this person, whatever the letter case and the spaces.
     pub fn is_held_by(&self, name: &str) -> bool {
-        self.holder.as_deref().is_some_and(|holder| person(holder) == person(name))
+        self.holder.as_deref().is_some_and(|holder| is_same_person(holder, name))
     }
+}
+
+/// Letter case and spaces make no difference.
+pub(crate) fn is_same_person(one: &str, another: &str) -> bool {
+    person(one) == person(another)
 }
 
 impl TrustFile {

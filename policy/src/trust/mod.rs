@@ -8,6 +8,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use file::is_same_person;
 pub use file::{MAX_TRUST_SIZE, Signer, TrustError, TrustFile};
 pub use key::{KeyVersion, PublicKey, Signature};
 

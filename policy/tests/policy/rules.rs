@@ -179,8 +179,10 @@ fn rules_that_do_nothing_are_pointed_out() {
     let deny = ["/v1/key/delete", "/v1/key/delete/", "/v1/key/delete/k/"];
     let busy = ["/v1/key/*/k", "/v1/key/list/", "/v1/status", "/v1/node/status"];
     let rules = rules(&[idle, busy].concat(), &[&deny[..], &["/v1/key/bulk/*"]].concat());
-    let mut expected = deny.map(|rule| Warning::DeniesNothing(rule.into())).to_vec();
-    expected.extend(idle.map(|rule| Warning::AllowsNothing(rule.into())));
+    let weak =
+        deny.map(|rule| PolicyFault::Rule { rule: rule.into(), fault: RuleFault::DeniesNothing });
+    assert_eq!(Vec::from_iter(rules.weak_denials().map(|error| error.fault)), weak);
+    let expected = idle.map(|rule| Warning::AllowsNothing(rule.into()));
     assert_eq!(rules.policy("app").unwrap().warnings(), expected);
 }
 

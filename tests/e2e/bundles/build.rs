@@ -71,6 +71,8 @@ fn a_mistake_is_refused_with_its_file_line_and_cause() {
         (POLICY, "minio-secret*", "minio-[secret", "line 5", "malformed glob"),
         (POLICY, "/minio-secret*", "/ minio-secret*", "line 5", "contains ' '"),
         (POLICY, "- /v1/key/*/", "- v1/key/*/", "line 5", "must begin with"),
+        (POLICY, "/v1/key/*/", "/v1/key/delte/", "line 5", "forbids nothing"),
+        (POLICY, "/v1/key/*/", "/v1/key/{delete,improt}/", "line 5", "\"/v1/key/improt/minio"),
         (POLICY, identity, &second_identity, "line 8", "is also in policy \"backup\""),
         (POLICY, identity, &root, "line 8", "is the root identity"),
         (MANIFEST, "2027-01-02", "2027-01-02 09:00", "line 3", "is not a date"),
@@ -102,9 +104,13 @@ fn no_policy_file_is_passed_over_in_silence() {
 #[test]
 fn rules_that_match_no_route_are_pointed_out() {
     let sources = Sources::create();
-    sources.replace(POLICY, "deny:", "deny:\n- /v1/key/delete").replace(MANIFEST, ROOT, &ROOT[1..]);
+    sources.replace(POLICY, "allow:", "allow:\n- /v1/key/delete").replace(
+        MANIFEST,
+        ROOT,
+        &ROOT[1..],
+    );
     let outcome = sources.command(&["bundle", "build", "."]).run();
-    let rule = "minio.yaml, line 5: deny rule \"/v1/key/delete\" matches no route";
+    let rule = "minio.yaml, line 2: allow rule \"/v1/key/delete\" matches no route";
     assert_mentions(&outcome.stderr, &[rule, "manifest.yaml, line 6: root", "nobody is root"]);
     outcome.success();
 }

@@ -2,6 +2,7 @@
 
 mod blocking;
 mod build;
+mod intake;
 mod lease;
 mod loading;
 mod refusals;

@@ -145,10 +145,21 @@ fn the_globs_of_old_releases_keep_their_reach() {
 }
 
 #[test]
+fn a_deny_that_refuses_nothing_in_kes_and_is_an_error_here_is_dropped_by_name() {
+    let idle = ["/v1/key/delte/*", "/v1/key/{delete,improt}/*", "/v1/policy/write/*", "/version"];
+    let deny = [&idle[..], &["/v1/key/import/*"]].concat();
+    let policy = json!({"app": {"allow": ["/v1/key/*"], "deny": deny, "identities": [APP]}});
+    let written = write(kes(json!({"policy": policy})), &[]);
+    idle.iter().for_each(|rule| written.assert_notes(&[&format!("deny {rule:?} is left out")]));
+    assert_eq!(written.yaml["policy"]["app"]["deny"], json!(["/v1/key/import/*"]));
+}
+
+#[test]
 fn a_deny_that_cannot_be_carried_over_stops_the_translation() {
     for (policy, refusal) in [
         (json!({"denny": ["/v1/key/delete/*"]}), "line"),
         (json!({"deny": ["v1/key/delete/*"]}), "mend or remove it"),
+        (json!({"deny": ["/v1/key/list/"]}), "mend or remove it"),
     ] {
         let kes = kes(json!({"policy": {"app": policy}}));
         assert!(kes.command(&["--write-config", "out"]).fails().contains(refusal));

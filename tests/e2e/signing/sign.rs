@@ -82,7 +82,7 @@ fn the_secondary_signs_only_what_the_primary_validly_signed() {
     refuses(&mut fleet.sign(&fleet.secondary, &bundle), "did not sign this content");
 
     let strangers =
-        Fleet::of(Signer::with_token("eve-primary", "eve", "p256"), fleet.secondary.clone());
+        Fleet::of(Signer::with_token("eve-primary", "ann", "p256"), fleet.secondary.clone());
     strangers.sign(&strangers.primary, &bundle).succeeds();
     refuses(&mut fleet.sign(&fleet.secondary, &bundle), "unknown signer");
     assert!(read(&bundle.file).signature(Role::Secondary).is_none());
@@ -110,8 +110,17 @@ fn nobody_approves_their_own_change() {
     let mut manifest = Fleet::manifest(1, "disabled");
     manifest["author"] = "Bob".into();
     let by_bob = fleet.build(&manifest, policies());
+    refuses(&mut fleet.sign(&fleet.primary, &by_bob), "the author signs first");
+    manifest["author"] = "zed".into();
+    let by_nobody = fleet.build(&manifest, policies());
+    // The primary signs under a trust file of her own, which names no holder for her.
+    let trust = fs::read_to_string(fleet.trust_file()).unwrap();
+    fs::write(fleet.trust_file(), trust.replace("\"holder\": \"ann\",", "")).unwrap();
     fleet.sign(&fleet.primary, &by_bob).succeeds();
+    fleet.sign(&fleet.primary, &by_nobody).succeeds();
+    fs::write(fleet.trust_file(), trust).unwrap();
     refuses(&mut fleet.sign(&fleet.secondary, &by_bob), "wrote this change and cannot approve it");
+    refuses(&mut fleet.sign(&fleet.secondary, &by_nobody), "the author signs first");
 
     let by_ann = unsigned(&fleet, 2);
     fleet.sign(&fleet.primary, &by_ann).succeeds();

@@ -5,8 +5,8 @@
 
 use globset::{GlobBuilder, GlobMatcher};
 use kesbox_policy::{
-    Access, Identity, Operation, Policy, PolicySource, Request, Rules, Warning, access_gained,
-    is_valid_name,
+    Access, Identity, Operation, Policy, PolicyFault, PolicySource, Request, RuleFault, Rules,
+    access_gained, is_valid_name,
 };
 
 use crate::support::accepted;
@@ -21,7 +21,7 @@ pub fn check(input: &[u8]) -> bool {
     let policy = new.policy_of(&CALLER).unwrap();
     assert_eq!(&policy.source().clone().canonical(), policy.source());
 
-    let (reference, gains) = (Reference::of(policy), Gains::between(&old, &new));
+    let (reference, gains) = (Reference::of(&new, policy), Gains::between(&old, &new));
     let names = lines.iter().filter_map(|line| line.strip_prefix("name "));
     let paths = names.chain(["k"]).flat_map(|name| {
         Operation::ALL.map(|operation| path_of(operation, name)).into_iter().chain([name.into()])
@@ -36,7 +36,10 @@ pub fn check(input: &[u8]) -> bool {
         assert_eq!(is_allowed, reference.allows(operation, name), "{path}");
         assert_eq!(new.check(&STRANGER, &request).is_ok(), is_open(operation), "{path}");
         if is_valid_name(name) || !operation.takes_argument() {
-            assert!(!reference.idle_denials.iter().any(|rule| rule.matches(&path)), "{path}");
+            let is_idle = reference.idle_denials.iter().any(|rule| rule.matches(&path));
+            let is_on_nobody =
+                path.starts_with("/v1/identity/") && request.argument_as_identity().is_none();
+            assert!(!is_idle || is_open(operation) || is_on_nobody, "{path}");
             let is_gained = is_allowed && old.check(&CALLER, &request).is_err();
             assert!(!is_gained || gains.show(operation, name), "the review hides {path}");
         }
@@ -66,19 +69,21 @@ fn is_open(operation: Operation) -> bool {
 struct Reference {
     allow: Vec<Rule>,
     deny: Vec<Rule>,
-    /// The rules that a warning says forbid nothing.
+    /// The rules that are said to forbid nothing.
     idle_denials: Vec<Rule>,
 }
 
 impl Reference {
-    fn of(policy: &Policy) -> Self {
+    fn of(rules: &Rules, policy: &Policy) -> Self {
         let compile = |rules: &[String]| rules.iter().map(|rule| Rule::new(rule)).collect();
-        let warnings = policy.warnings();
-        let idle = warnings.iter().filter(|warning| matches!(warning, Warning::DeniesNothing(_)));
+        let idle = rules.weak_denials().filter_map(|error| match error.fault {
+            PolicyFault::Rule { rule, fault: RuleFault::DeniesNothing } => Some(Rule::new(&rule)),
+            _ => None,
+        });
         Self {
             allow: compile(&policy.source().allow),
             deny: compile(&policy.source().deny),
-            idle_denials: idle.map(|warning| Rule::new(warning.text())).collect(),
+            idle_denials: idle.collect(),
         }
     }
 

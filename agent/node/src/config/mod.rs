@@ -113,7 +113,8 @@ impl Config {
 
     /// The rules of the inline policies. With none, only root is served.
     pub fn inline_rules(&self) -> Result<Rules> {
-        Rules::new(self.root()?, self.policies.clone()).map_err(|error| {
+        let rules = Rules::new(self.root()?, self.policies.clone());
+        rules.and_then(|rules| rules.check_denials().map(|()| rules)).map_err(|error| {
             anyhow!(files::place(&self.path, error.fault.text().as_deref(), error))
         })
     }

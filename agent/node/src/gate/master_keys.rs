@@ -9,7 +9,7 @@ use kesbox_base::inert::excerpt;
 use kesbox_keystore::crypto::{Cipher, HmacKey, MasterKey};
 use kesbox_keystore::kes_file::KesKey;
 use kesbox_keystore::{KeyError, KeyInfo, Keystore, VersionInfo};
-use kesbox_policy::{Rules, listing_prefix};
+use kesbox_policy::{Operation, Rules, listing_prefix};
 
 use super::pass::{Pass, op};
 use crate::failure::{Failure, Result};
@@ -98,7 +98,9 @@ impl Pass<'_, op::KeyVersions> {
 impl Pass<'_, op::KeyList> {
     pub async fn list(self) -> Result<Vec<String>> {
         let prefix = listing_prefix(self.name).ok_or(Failure::InvalidName)?;
-        Ok(self.keys().await?.list(prefix).await?)
+        let mut names = self.keys().await?.list(prefix).await?;
+        self.node().rules.load().hide_denied(&self.identity()?, Operation::KeyList, &mut names);
+        Ok(names)
     }
 }
 

@@ -5,9 +5,13 @@ use kesbox_policy::{KeyVersion, VerifiedBundle};
 
 use crate::status::LoadedBundle;
 
+const SHOWN_FAULTS: usize = 10;
+
 pub(super) struct Active {
     pub verified: VerifiedBundle,
     pub loaded_at: Timestamp,
+    /// Its deny rules that forbid less than they appear to, which an earlier release accepted.
+    pub rule_fault: Option<String>,
     /// The keys that this content has been served under since the start.
     signings: Vec<Signing>,
 }
@@ -20,7 +24,7 @@ impl Active {
         let earlier = earlier.filter(|earlier| earlier.verified.digest() == verified.digest());
         let mut signings = earlier.map(|earlier| earlier.signings.clone()).unwrap_or_default();
         signings.push(keys_of(&verified));
-        Self { verified, loaded_at: Timestamp::now(), signings }
+        Self { rule_fault: rule_fault(&verified), verified, loaded_at: Timestamp::now(), signings }
     }
 
     /// Whether this is the active content under keys that it has had before, or under a signer's
@@ -33,6 +37,17 @@ impl Active {
         other.digest() == self.verified.digest()
             && (has_earlier_key || self.signings.contains(&theirs))
     }
+}
+
+fn rule_fault(verified: &VerifiedBundle) -> Option<String> {
+    let rules = verified.rules(None);
+    let mut faults = rules.weak_denials();
+    let mut shown =
+        Vec::from_iter(faults.by_ref().take(SHOWN_FAULTS).map(|fault| fault.to_string()));
+    shown.extend(
+        Some(faults.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")),
+    );
+    (!shown.is_empty()).then(|| format!("the active bundle needs mending: {}", shown.join("; ")))
 }
 
 fn keys_of(verified: &VerifiedBundle) -> Signing {

@@ -10,6 +10,7 @@ use kesbox_policy::{
 use super::RulesError::{self, NotPermitted};
 use super::active::Active;
 use super::signed::{ATTEMPTS, SignedRules, trust_change};
+use crate::bundle_files::read_trust;
 use crate::status::LoadedBundle;
 use kesbox_audit::{Action, Change};
 
@@ -28,7 +29,7 @@ pub enum Source {
 /// A verified bundle that is not the active one.
 struct Incoming {
     verified: VerifiedBundle,
-    /// The waiting trust file, if that is what it verified under.
+    /// The trust file that it verified under, unless that is in force.
     new_trust: Option<Arc<Trust>>,
 }
 
@@ -44,14 +45,19 @@ impl SignedRules {
             if self.needs_sync {
                 self.sync().await?;
             }
-            let incoming = self.verify(bundle).await?;
+            // Read now, since a file that cannot be read may be one that removes a signer.
+            let on_disk = || {
+                let trust = read_trust(&self.settings.trust_file);
+                trust.map(Arc::new).context("no bundle is taken until the trust file is mended")
+            };
+            let incoming = self.verify(bundle, on_disk).await?;
             if let Source::RescuePush(caller) = source {
                 self.admit_rescuer(&caller, incoming.as_ref())?;
             }
-            if let Some(last) = &self.last {
-                bundle.candidate().succeeds(last.candidate())?;
-            }
+            let last = self.last.as_ref().map(UnverifiedBundle::candidate);
+            bundle.candidate().steps_from(last)?;
             if let Some(incoming) = incoming {
+                incoming.verified.may_follow(last)?;
                 self.needs_sync = true;
                 match self.records.put_bundle(bundle).await {
                     Err(RulesError::Conflict) => continue,
@@ -72,7 +78,7 @@ impl SignedRules {
         &mut self,
         bundle: &UnverifiedBundle,
     ) -> Result<(), RulesError> {
-        match self.verify(bundle).await? {
+        match self.verify(bundle, || Ok(self.latest_trust())).await? {
             Some(incoming) => Ok(self.activate(incoming, Source::KeyStore).await?),
             None => Ok(()),
         }
@@ -107,23 +113,28 @@ impl SignedRules {
     }
 
     /// Gives `None` for what is active already.
-    async fn verify(&self, bundle: &UnverifiedBundle) -> Result<Option<Incoming>, RulesError> {
+    async fn verify(
+        &self,
+        bundle: &UnverifiedBundle,
+        trust: impl FnOnce() -> Result<Arc<Trust>>,
+    ) -> Result<Option<Incoming>, RulesError> {
         let active = self.active.as_ref().map(|active| active.verified.bundle());
         if active == Some(bundle) {
             return Ok(None);
         }
-        let (trust, waiting) = (self.trust.clone(), self.waiting_trust.clone());
+        let trust = trust()?;
+        let new_trust = (trust != self.trust).then(|| trust.clone());
         let (unverified, fleet) = (bundle.clone(), self.settings.name.clone());
         let verifying = tokio::task::spawn_blocking(move || {
-            let verify = |trust: &Trust| trust.verify(&unverified, Expected::policy(Some(&fleet)));
-            match waiting.as_deref().map(verify) {
-                Some(Ok(verified)) => Ok(Incoming { verified, new_trust: waiting }),
-                _ => verify(&trust).map(|verified| Incoming { verified, new_trust: None }),
-            }
+            let verified = trust.verify(&unverified, Expected::policy(Some(&fleet)));
+            verified.map(|verified| Incoming { verified, new_trust })
         });
         let incoming = verifying.await.map_err(anyhow::Error::from)??;
-        let is_stale = incoming.new_trust.is_none()
-            && self.active.as_ref().is_some_and(|active| active.has_outgrown(&incoming.verified));
+        // Any copy that verifies is better than an active one that no longer does.
+        let is_stale = self.active.as_ref().is_some_and(|active| {
+            active.has_outgrown(&incoming.verified)
+                && incoming.new_trust.iter().all(|new| new.reverify(&active.verified).is_ok())
+        });
         Ok((!is_stale).then_some(incoming))
     }
 
@@ -168,6 +179,7 @@ impl SignedRules {
         tracing::info!(
             "bundle {digest}, version {version}, is loaded, signed by {primary} and {secondary}"
         );
+        active.rule_fault.iter().for_each(|fault| tracing::error!("{fault}"));
         for change in pending {
             change.finish(&anyhow::Ok(())).await;
         }

@@ -109,7 +109,7 @@ impl Plan {
         };
         ensure!(
             fleet.is_none_or(|fleet| fleet == bundles.fleet),
-            "another `bundles.fleet` takes a restart"
+            "`bundles.fleet` cannot change: a key store belongs to one fleet"
         );
         let settings = SignedSettings {
             name: bundles.fleet.clone(),

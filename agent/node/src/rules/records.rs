@@ -4,12 +4,14 @@
 //! node also keeps its own copies, so that a key store put back to a snapshot neither brings back
 //! an older bundle nor lifts a block.
 
+use std::fmt::Display;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kesbox_keystore::KeyError;
-use kesbox_policy::{MAX_UNPACKED_SIZE, UnverifiedBundle};
+use kesbox_policy::{MAX_UNPACKED_SIZE, UnverifiedBundle, is_valid_name};
 
 use super::blocks::Blocks;
 use super::{Parts, RulesError};
@@ -19,10 +21,13 @@ use kesbox_base::files::{self, Access};
 /// Followed by the fleet's name. The document is the archive, whose manifest gives its format.
 const BUNDLE_DOCUMENT: &str = "bundle/";
 const BLOCKS_DOCUMENT: &str = "blocks/";
+/// Follows the fleet's name in that of a node's own copy.
+const BUNDLE_FILE: &str = ".tar.gz";
 
 /// One fleet's records. A write succeeds only over what was last read here.
 pub(super) struct Records {
     parts: Arc<Parts>,
+    fleet: String,
     bundle: Place,
     blocks: Place,
 }
@@ -47,13 +52,28 @@ impl Records {
             own_copy: parts.folder.join(format!("{fleet}{suffix}")),
         };
         let (bundle, blocks) =
-            (place(BUNDLE_DOCUMENT, ".tar.gz"), place(BLOCKS_DOCUMENT, ".blocks.json"));
-        Self { parts, bundle, blocks }
+            (place(BUNDLE_DOCUMENT, BUNDLE_FILE), place(BLOCKS_DOCUMENT, ".blocks.json"));
+        Self { parts, fleet: fleet.to_owned(), bundle, blocks }
+    }
+
+    /// For a node that is starting. A key store that is down is asked when its bundle is read.
+    pub(super) async fn require_one_fleet(&self) -> Result<()> {
+        let folder = &self.parts.folder;
+        if folder.try_exists()? {
+            let names = fs::read_dir(folder)?
+                .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+            let names: Vec<String> = names.collect::<Result<_>>()?;
+            let fleets = names.iter().filter_map(|name| name.strip_suffix(BUNDLE_FILE));
+            self.require_among(folder.display(), fleets.filter(|name| is_valid_name(name)))?;
+        }
+        let documents = self.parts.keystore.document_names(BUNDLE_DOCUMENT).await;
+        documents.map_or(Ok(()), |documents| self.require_among_documents(&documents))
     }
 
     pub(super) async fn bundle(&mut self) -> Result<Option<UnverifiedBundle>> {
         let read = self.bundle.read(&self.parts, |archive| Ok(UnverifiedBundle::read(archive)?));
-        read.await.context("cannot read the record of the last bundle")
+        let bundle = read.await.context("cannot read the record of the last bundle")?;
+        self.require_own_store().await.map(|()| bundle)
     }
 
     pub(super) async fn blocks(&mut self) -> Result<Blocks> {
@@ -65,6 +85,7 @@ impl Records {
         let archive = bundle.to_archive();
         // Packed by us it may be past a limit, and a record that cannot be read stops every node.
         UnverifiedBundle::read(&archive)?;
+        self.require_own_store().await?;
         self.bundle.write(&self.parts, &archive, "the bundle").await
     }
 
@@ -88,6 +109,35 @@ impl Records {
 
     pub(super) fn keep_own_blocks(&self, blocks: &Blocks) -> Result<()> {
         self.blocks.write_own(&blocks.to_json()?)
+    }
+
+    async fn require_own_store(&self) -> Result<()> {
+        if self.bundle.revision.is_some() {
+            return Ok(());
+        }
+        self.require_among_documents(&self.parts.keystore.document_names(BUNDLE_DOCUMENT).await?)
+    }
+
+    fn require_among_documents(&self, documents: &[String]) -> Result<()> {
+        let fleets = documents.iter().filter_map(|name| name.strip_prefix(BUNDLE_DOCUMENT));
+        self.require_among("the key store", fleets)
+    }
+
+    /// Under another name a node would have no last version and no blocks, and the same keys.
+    /// Earlier releases let a store take several fleets, and each of those keeps its place.
+    fn require_among<'a>(
+        &self,
+        place: impl Display,
+        fleets: impl Iterator<Item = &'a str>,
+    ) -> Result<()> {
+        let (fleets, own) = (Vec::from_iter(fleets), self.fleet.as_str());
+        ensure!(
+            fleets.is_empty() || fleets.contains(&own),
+            "{place} belongs to fleet {}, but `bundles.fleet` is {own}; \
+             correct it, or give that fleet a key store and a state folder of its own",
+            fleets.join(" and ")
+        );
+        Ok(())
     }
 }
 

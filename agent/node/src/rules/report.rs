@@ -19,8 +19,8 @@ pub(crate) struct Report {
     pub(super) behind: Option<String>,
     status: Option<BundleStatus>,
     active: Option<(Arc<Active>, Arc<Trust>)>,
-    /// The trust in force, and the one that waits for a bundle.
-    trusts: Vec<Arc<Trust>>,
+    /// The trust that waits for a bundle, or else the one in force.
+    latest_trust: Arc<Trust>,
     reverified_at: Mutex<Option<Instant>>,
 }
 
@@ -36,7 +36,7 @@ impl Report {
 
     /// Whether a bundle with these signatures could verify here.
     pub fn trusts(&self, endorsement: &Endorsement) -> bool {
-        self.trusts.iter().any(|trust| trust.accepts(endorsement))
+        self.latest_trust.accepts(endorsement)
     }
 
     /// Whether the bundle's files and signatures still verify.
@@ -59,8 +59,8 @@ impl Report {
         behind: Option<String>,
         status: BundleStatus,
         active: Option<(Arc<Active>, Arc<Trust>)>,
-        trusts: Vec<Arc<Trust>>,
+        latest_trust: Arc<Trust>,
     ) -> Self {
-        Self { behind, status: Some(status), active, trusts, reverified_at: Mutex::default() }
+        Self { behind, status: Some(status), active, latest_trust, reverified_at: Mutex::default() }
     }
 }

@@ -35,7 +35,7 @@ pub(super) struct SignedRules {
     pub settings: SignedSettings,
     pub records: Records,
     pub trust: Arc<Trust>,
-    /// The trust file on disk, while it would leave the node with no bundle.
+    /// The trust file as last read whole, while it would leave the node with no bundle.
     pub waiting_trust: Option<Arc<Trust>>,
     pub active: Option<Arc<Active>>,
     /// The highest version accepted by any node, whether or not it verifies here.
@@ -68,6 +68,7 @@ impl SignedRules {
         trust: Trust,
     ) -> Result<Self> {
         let records = Records::of(parts.clone(), &settings.name);
+        records.require_one_fleet().await?;
         let (own_bundle, own_blocks) = (records.own_bundle()?, records.own_blocks()?);
         parts.log.begin(trust_change(&trust)).await?.finish(&anyhow::Ok(())).await;
         let mut fleet = Self {
@@ -180,14 +181,19 @@ impl SignedRules {
             artifact_fault: health.artifact.0.clone(),
             record_fault: health.record.0.clone(),
             trust_fault: health.trust.0.clone(),
+            rule_fault: self.active.as_ref().and_then(|active| active.rule_fault.clone()),
             last_good_poll: health.last_good_poll,
             failed_polls: health.failed_polls,
             loads: health.loads,
             trust_changes: health.trust_changes,
         };
         let active = self.active.clone().map(|active| (active, self.trust.clone()));
-        let trusts = [&self.trust].into_iter().chain(&self.waiting_trust).cloned().collect();
-        Report::signed(behind, status, active, trusts)
+        Report::signed(behind, status, active, self.latest_trust())
+    }
+
+    /// What a bundle must verify under. The trust in force may list a signer who has been removed.
+    pub(super) fn latest_trust(&self) -> Arc<Trust> {
+        self.waiting_trust.as_ref().unwrap_or(&self.trust).clone()
     }
 
     async fn sync_once(&mut self) -> Result<Unloaded, RulesError> {

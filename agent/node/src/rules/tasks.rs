@@ -91,8 +91,7 @@ impl RuleSource {
     async fn read_trust_file(&self) -> Result<bool> {
         let mut mode = self.mode.lock().await;
         let Ok(fleet) = mode.fleet() else { return Ok(false) };
-        let trust =
-            read_trust(&fleet.settings.trust_file).inspect_err(|_| fleet.waiting_trust = None)?;
+        let trust = read_trust(&fleet.settings.trust_file)?;
         let has_changed = fleet.offer_trust(trust);
         if has_changed {
             // Both are tried again, and reported, if they fail.

@@ -18,6 +18,8 @@ pub struct BundleStatus {
     pub record_fault: Option<String>,
     /// Why the trust file on disk is not the one in force.
     pub trust_fault: Option<String>,
+    /// The active bundle's deny rules that forbid less than they appear to.
+    pub rule_fault: Option<String>,
     pub last_good_poll: Option<Timestamp>,
     /// This and the next two count from the node's start.
     pub failed_polls: u64,

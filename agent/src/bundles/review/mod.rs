@@ -80,6 +80,9 @@ impl Review {
         let replay = |reader| traffic::replay(reader, &sides, active.is_some());
 
         let mut failures = Vec::from_iter(active.and_then(|active| misfit(candidate, active)));
+        if active.is_none_or(|active| active.digest() != candidate.digest()) {
+            failures.extend(sides.after.check_denials().err().map(|error| error.to_string()));
+        }
         let broken = cases.iter().flatten().filter(|case| !case.passed).count();
         if broken > 0 {
             failures.push(format!("{} broken", counted(broken as u64, "case is", "cases are")));
@@ -155,7 +158,7 @@ fn misfit(candidate: &Candidate, active: &Candidate) -> Option<String> {
             "the candidate is for fleet {fleet}, the active one for {active_fleet}"
         ));
     }
-    candidate.succeeds(active).err().map(|error| error.to_string())
+    candidate.steps_from(Some(active)).err().map(|error| error.to_string())
 }
 
 /// Whether the rules allow a request, and which rule decides it.

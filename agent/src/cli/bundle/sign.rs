@@ -4,14 +4,14 @@ use std::io::{self, BufRead, Read};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use kesbox_policy::{Digest, Role};
+use kesbox_policy::Digest;
 
 use super::review::ReviewArgs;
 use crate::bundles::{read_bundle, read_trust};
 use crate::cli::output::{Stdout, print_line, print_raw};
 use crate::cli::signer::args::PinArgs;
 use crate::files::{self, Access};
-use crate::signing::{SignerFile, SigningRequest, show_content};
+use crate::signing::{SignerFile, SigningRequest, has_both_signatures, show_content};
 
 #[derive(clap::Args)]
 pub struct Sign {
@@ -57,9 +57,9 @@ impl Sign {
         let signed = request.sign(&*signer.open(|| self.pin.read())?)?;
         files::write(&self.bundle, &signed.to_archive(), Access::Everyone)?;
         print_line(format_args!("\nSigned {digest} as {key}."))?;
-        match Role::BOTH.map(|role| trust.verify_signature(&signed, role).is_ok()) {
-            [true, true] => print_line("It has both signatures."),
-            _ => print_line(format_args!("It still needs the {} signature.", role.other())),
+        match has_both_signatures(&signed, &trust) {
+            true => print_line("It has both signatures."),
+            false => print_line(format_args!("It still needs the {} signature.", role.other())),
         }
     }
 }

@@ -55,10 +55,9 @@ pub(super) fn trouble(node: &NodeStatus) -> Option<String> {
 
 fn faults(node: &NodeStatus) -> Vec<String> {
     let NodeStatus { hsm, store, audit, .. } = node;
-    let of_bundles = node
-        .bundles
-        .iter()
-        .flat_map(|bundles| [&bundles.artifact_fault, &bundles.record_fault, &bundles.trust_fault]);
+    let of_bundles = node.bundles.iter().flat_map(|bundles| {
+        [&bundles.artifact_fault, &bundles.record_fault, &bundles.trust_fault, &bundles.rule_fault]
+    });
     let faults =
         [&hsm.fault, &store.fault, &audit.fault, &audit.checkpoint_fault, &node.reload_fault];
     let named = node.faults.iter().map(|(name, why)| format!("{name}: {why}"));

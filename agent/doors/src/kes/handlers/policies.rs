@@ -19,7 +19,8 @@ pub(super) fn describe_policy(pass: Pass<impl ShowsRules>, call: &Call) -> Resul
 pub(super) fn list_policies(pass: Pass<op::PolicyList>) -> Result {
     let (rules, prefix) = (pass.rules(), listing_prefix(pass.name()).ok_or(Failure::InvalidName)?);
     let names = rules.policy_names().filter(|name| name.starts_with(prefix));
-    let names = names.map(str::to_owned).collect();
+    let mut names = names.map(str::to_owned).collect();
+    rules.hide_denied(&pass.identity()?, Operation::PolicyList, &mut names);
     Ok(reply::json(&Names { names, continue_at: Some(String::new()) }))
 }
 
@@ -36,9 +37,10 @@ pub(super) fn describe_caller(pass: Pass<op::IdentitySelf>) -> Result {
 }
 
 pub(super) fn list_identities(pass: Pass<op::IdentityList>) -> Result {
-    let prefix = listing_prefix(pass.name()).ok_or(Failure::InvalidName)?;
-    let identities = pass.rules().identities().into_iter().map(|identity| identity.to_string());
-    let identities = identities.filter(|identity| identity.starts_with(prefix)).collect();
+    let (rules, prefix) = (pass.rules(), listing_prefix(pass.name()).ok_or(Failure::InvalidName)?);
+    let identities = rules.identities().into_iter().map(|identity| identity.to_string());
+    let mut identities = identities.filter(|identity| identity.starts_with(prefix)).collect();
+    rules.hide_denied(&pass.identity()?, Operation::IdentityList, &mut identities);
     Ok(reply::json(&Identities { identities, continue_at: String::new() }))
 }
 

@@ -115,7 +115,8 @@ fn bundles(page: &mut Page, node: &Vitals) {
     page.gauge("kesbox_bundle_fault", "Whether a source of changes is failing or refused.")
         .series(&[("source", "artifact_store")], status.artifact_fault.is_some())
         .series(&[("source", "key_store")], status.record_fault.is_some())
-        .series(&[("source", "trust_file")], status.trust_fault.is_some());
+        .series(&[("source", "trust_file")], status.trust_fault.is_some())
+        .series(&[("source", "rules")], status.rule_fault.is_some());
     page.counter("kesbox_bundle_loads_total", "Bundles loaded, re-signed ones too.")
         .is(status.loads);
     page.counter("kesbox_bundle_poll_failures_total", "Polls that brought no acceptable bundle.")

@@ -1,0 +1,157 @@
+//! A segment of a rule, taken apart into the alternatives that its braces offer.
+//!
+//! A compiled glob says whether it matches a given text. This says whether any name could.
+
+use crate::identity::Identity;
+use crate::pattern::RuleFault;
+use crate::text::is_valid_name;
+
+/// The most alternatives that the braces in one segment of a deny rule may multiply out to.
+pub const MAX_ALTERNATIVES: usize = 1024;
+
+/// Those that are valid in the most places come first.
+const NAME_CHARACTERS: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_-";
+
+/// A glob without braces.
+pub(crate) struct Alternative {
+    pub text: String,
+    tokens: Vec<Token>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Token {
+    Star,
+    Literal(u8),
+    /// One bit for each ASCII character.
+    OneOf(u128),
+}
+
+impl Alternative {
+    /// `segment` is a well-formed glob in ASCII. Whatever reads one way and matches another is refused.
+    pub fn all_of(segment: &str) -> Result<Vec<Self>, RuleFault> {
+        // From here on, no brace or comma stands in a class.
+        tokens(segment)?;
+        let (mut open, mut done) = (vec![segment.to_owned()], Vec::new());
+        while let Some(text) = open.pop() {
+            match text.split_once('{') {
+                Some((head, rest)) => {
+                    let (choices, tail) = choices(rest)?;
+                    open.extend(choices.iter().rev().map(|choice| [head, choice, tail].concat()));
+                }
+                None if done.len() == MAX_ALTERNATIVES => {
+                    return Err(RuleFault::TooManyAlternatives);
+                }
+                None => done.push(Self { tokens: tokens(&text)?, text }),
+            }
+        }
+        Ok(done)
+    }
+
+    pub fn matches(&self, word: &str) -> bool {
+        matches(&self.tokens, word.as_bytes())
+    }
+
+    pub fn matches_some_name(&self) -> bool {
+        [0, 1].into_iter().filter_map(|fill| self.example(fill)).any(|name| is_valid_name(&name))
+    }
+
+    pub fn matches_some_identity(&self) -> bool {
+        let fixed = self.tokens.iter().filter(|&&token| token != Token::Star).count();
+        let stars = self.tokens.len() - fixed;
+        let is_digit = |c: char| c.is_ascii_digit() || ('a'..='f').contains(&c);
+        let digits = 2 * size_of::<Identity>();
+        (fixed == digits || (fixed < digits && stars > 0))
+            && self.example(0).is_some_and(|example| example.chars().all(is_digit))
+    }
+
+    /// The match likeliest to be valid, with `fill` characters for each star.
+    fn example(&self, fill: usize) -> Option<String> {
+        let piece = |&token: &Token| match token {
+            Token::Star => Some("0".repeat(fill)),
+            _ => NAME_CHARACTERS.iter().find(|&&c| token.takes(c)).map(|&c| char::from(c).into()),
+        };
+        self.tokens.iter().map(piece).collect()
+    }
+}
+
+impl Token {
+    fn takes(self, c: u8) -> bool {
+        match self {
+            Self::Star => true,
+            Self::Literal(own) => own == c,
+            Self::OneOf(set) => set >> c & 1 == 1,
+        }
+    }
+}
+
+/// Splits what follows an opening brace into its choices, and what follows the closing one.
+fn choices(text: &str) -> Result<(Vec<&str>, &str), RuleFault> {
+    let (mut choices, mut start, mut depth) = (Vec::new(), 0, 0);
+    for (at, c) in text.char_indices() {
+        match (c, depth) {
+            (',', 0) => {
+                choices.push(&text[start..at]);
+                start = at + 1;
+            }
+            ('}', 0) if choices.is_empty() => break,
+            ('}', 0) => {
+                choices.push(&text[start..at]);
+                return Ok((choices, &text[at + 1..]));
+            }
+            ('{', _) => depth += 1,
+            ('}', _) => depth -= 1,
+            _ => {}
+        }
+    }
+    Err(RuleFault::NoChoice)
+}
+
+fn tokens(mut text: &str) -> Result<Vec<Token>, RuleFault> {
+    let mut tokens = Vec::new();
+    while let Some((first, rest)) = text.split_at_checked(1) {
+        text = rest;
+        tokens.push(match first.as_bytes()[0] {
+            b'*' => Token::Star,
+            b'?' => Token::OneOf(u128::MAX),
+            b'[' => {
+                let (list, rest) = rest.split_once(']').unwrap_or((rest, ""));
+                text = rest;
+                Token::OneOf(class(list).ok_or_else(|| RuleFault::Class(list.to_owned()))?)
+            }
+            c if NAME_CHARACTERS.contains(&c) || b"{,}".contains(&c) => Token::Literal(c),
+            stray => return Err(RuleFault::Character(stray.into())),
+        });
+    }
+    tokens.dedup_by(|next, last| [*next, *last] == [Token::Star; 2]);
+    Ok(tokens)
+}
+
+/// `None` for a list that was meant as words or numbers, such as `prod,test`, `1-10` or `10-20`.
+fn class(list: &str) -> Option<u128> {
+    let members = list.strip_prefix(['^', '!']).unwrap_or(list).as_bytes();
+    let (mut rest, mut set) = (members, 0);
+    while !rest.is_empty() {
+        let is_at_an_end = rest.len() == 1 || rest.len() == members.len();
+        let (low, high);
+        (low, high, rest) = match *rest {
+            [low, b'-', high, ..] if low < high && low != b'-' => (low, high, &rest[3..]),
+            [one, ..] if one != b'-' || is_at_an_end => (one, one, &rest[1..]),
+            _ => return None,
+        };
+        if ![low, high].iter().all(|end| NAME_CHARACTERS.contains(end)) {
+            return None;
+        }
+        let range: u128 = (low..=high).map(|c| 1 << c).sum();
+        set = (set & range == 0).then_some(set | range)?;
+    }
+    (set != 0).then_some(if members.len() < list.len() { !set } else { set })
+}
+
+fn matches(tokens: &[Token], word: &[u8]) -> bool {
+    match (tokens, word) {
+        ([], _) => word.is_empty(),
+        ([Token::Star, rest @ ..], _) => (0..=word.len()).any(|at| matches(rest, &word[at..])),
+        ([token, rest @ ..], [c, tail @ ..]) => token.takes(*c) && matches(rest, tail),
+        (_, []) => false,
+    }
+}

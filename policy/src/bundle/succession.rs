@@ -1,0 +1,78 @@
+//! Which bundle may follow which.
+//!
+//! More is asked of new content than of what a fleet has accepted already, which must load after
+//! an upgrade and after another signer has taken its signature over.
+
+use std::cmp::Ordering;
+
+use super::{BundleError, Candidate, Manifest, VerifiedBundle};
+use crate::rules::Rules;
+use crate::trust::is_same_person;
+
+/// Holds a date and time such as 20270102030405.
+const LONGEST_STEP: u64 = 100_000_000_000_000;
+/// Every JSON reader holds a version up to here exactly.
+const LAST_EXACT: u64 = (1 << 53) - 1;
+/// Past that, steps are so short that no run of bundles reaches the end of a `u64`.
+const SHORT_STEP: u64 = 1_000_000;
+
+/// How an acceptable bundle relates to the last one accepted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Succession {
+    Newer,
+    /// The very same content, perhaps with other signatures.
+    Same,
+}
+
+impl Candidate {
+    /// Whether this comes after `last`. An older bundle, validly signed, would bring back access
+    /// that was taken away.
+    pub fn succeeds(&self, last: &Self) -> Result<Succession, BundleError> {
+        let (version, last_version) = (self.manifest().version, last.manifest().version);
+        match version.cmp(&last_version) {
+            Ordering::Greater => Ok(Succession::Newer),
+            Ordering::Less => Err(BundleError::Older { version, last: last_version }),
+            Ordering::Equal if self.digest() == last.digest() => Ok(Succession::Same),
+            Ordering::Equal => Err(BundleError::VersionReused { version, last: *last.digest() }),
+        }
+    }
+
+    /// Whether its version may be the very next after `last`, or a fleet's first.
+    pub fn steps_from(&self, last: Option<&Self>) -> Result<Succession, BundleError> {
+        let (version, from) =
+            (self.manifest().version, last.map_or(0, |last| last.manifest().version));
+        let long = from.saturating_add(LONGEST_STEP).min(LAST_EXACT);
+        let highest = long.max(from.saturating_add(SHORT_STEP));
+        if version > highest {
+            return Err(BundleError::VersionLeap { version, highest });
+        }
+        last.map_or(Ok(Succession::Newer), |last| self.succeeds(last))
+    }
+}
+
+impl VerifiedBundle {
+    /// Whether a fleet that has `last` may take this.
+    pub fn may_follow(&self, last: Option<&Candidate>) -> Result<(), BundleError> {
+        if self.bundle().candidate().steps_from(last)? == Succession::Same {
+            return Ok(());
+        }
+        self.rules.iter().try_for_each(Rules::check_denials)?;
+        // A new key store may be handed a bundle whose author has since left and been replaced.
+        let [primary, _] = self.attestations();
+        self.manifest().check_author(last.and(primary.holder.as_deref()))
+    }
+}
+
+impl Manifest {
+    /// `holder` is the primary signer's, if the trust file names one. With a free choice of
+    /// `author`, a secondary could write a change and then approve it.
+    pub fn check_author(&self, holder: Option<&str>) -> Result<(), BundleError> {
+        match holder.filter(|holder| !is_same_person(holder, &self.author)) {
+            Some(holder) => Err(BundleError::NotByAuthor {
+                author: self.author.clone(),
+                holder: holder.to_owned(),
+            }),
+            None => Ok(()),
+        }
+    }
+}
