@@ -146,6 +146,15 @@ impl Rules {
         self.policies.by_identity.keys().copied().chain(self.root).collect()
     }
 
+    /// The identities that have each label.
+    pub fn labels(&self) -> BTreeMap<&str, BTreeSet<Identity>> {
+        let mut labels = BTreeMap::<&str, BTreeSet<_>>::new();
+        for (identity, label) in self.policies().flat_map(|policy| &policy.source().labels) {
+            labels.entry(label).or_default().extend(identity.parse::<Identity>());
+        }
+        labels
+    }
+
     /// Every policy's [warnings](Policy::warnings), each after the policy's name.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.policies().flat_map(|policy| {

@@ -126,7 +126,9 @@ impl Event {
                 return pass.decrypt(&key.ciphertext, b"").await.map(Answer::Plaintext);
             }
             (Allowed::KeyVersions(pass), _) => return pass.versions().await.map(Answer::Versions),
-            (Allowed::IdentityBlock(pass), _) => return pass.block().await.map(Answer::Block),
+            (Allowed::IdentityBlock(pass), _) => {
+                return pass.block(true).await.map(|blocked| Answer::Block(blocked.block));
+            }
             (Allowed::KeyCreate(pass), _) => pass.create().await?,
             (Allowed::KeyImport(pass), _) => pass.import(Cipher::ChaCha20, &rand::random()).await?,
             (Allowed::KeyRotate(pass), _) => drop(pass.rotate().await?),

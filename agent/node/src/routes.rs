@@ -66,7 +66,7 @@ fn row(operation: Operation) -> Route {
         IdentityDescribe => get("Describe an identity"),
         IdentityList => get("List identities"),
         IdentitySelf => get("Describe the caller"),
-        IdentityBlock => put(0, "Cut off an identity on every node"),
+        IdentityBlock => put(4096, "Cut off an identity on every node"),
         BundlePush => put(MAX_ARCHIVE_SIZE as usize, "Hand a signed bundle to the node"),
         BundleActive => get("Download the active bundle"),
         Version => get("The server's version").within(10).probe(),

@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::output::{Format, print_json};
-use crate::bundles::review::{decide, labels};
+use crate::bundles::review::decide;
 use crate::bundles::{read_bundle, sources};
 
 #[derive(clap::Args)]
@@ -85,7 +85,7 @@ impl Explain {
             return Ok(identity);
         }
         let label = Quoted(&self.identity);
-        let mut labelled = labels(rules).remove(self.identity.trim()).unwrap_or_default();
+        let mut labelled = rules.labels().remove(self.identity.trim()).unwrap_or_default();
         ensure!(labelled.len() < 2, "several identities have the label {label}; give the hash");
         match labelled.pop_first() {
             Some(only) => Ok(only),

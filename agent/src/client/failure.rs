@@ -12,7 +12,7 @@ use rustls::{AlertDescription as Alert, CertificateError};
 
 use super::address_of;
 use crate::inert::Inert;
-use crate::wire::Message;
+use crate::wire::{BLOCKED_HEADER, Message};
 
 const MESSAGE_LIMIT: u64 = 8192;
 
@@ -24,12 +24,14 @@ pub struct Refused {
     pub message: String,
     path: String,
     identity: Identity,
+    is_blocked: bool,
 }
 
 impl Refused {
     pub(super) fn read(response: Response, identity: Identity) -> Self {
         let status = response.status();
         let path = percent_decode_str(response.url().path()).decode_utf8_lossy().into_owned();
+        let is_blocked = response.headers().contains_key(BLOCKED_HEADER);
         let mut body = Vec::new();
         // The status alone still makes a message if the body breaks off.
         let _ = response.take(MESSAGE_LIMIT).read_to_end(&mut body);
@@ -38,12 +40,17 @@ impl Refused {
             Err(_) => String::from_utf8_lossy(&body).trim().to_owned(),
         };
         let message = if message.is_empty() { status.to_string() } else { message };
-        Self { status: status.as_u16(), message, path, identity }
+        Self { status: status.as_u16(), message, path, identity, is_blocked }
     }
 
     fn remedy(&self) -> Option<String> {
         let Self { identity, path, .. } = self;
         let remedy = match (self.status, self.message.as_str()) {
+            _ if self.is_blocked => {
+                return Some(format!(
+                    "Identity {identity} is blocked; only a signed bundle lifts the block."
+                ));
+            }
             (403, "prohibited by policy" | "not authorized: insufficient permissions") => {
                 return Some(format!(
                     "Identity {identity} may not call {}; `kesbox identity info` shows its rules.",

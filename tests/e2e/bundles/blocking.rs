@@ -69,6 +69,70 @@ fn only_an_authorised_caller_blocks() {
 }
 
 #[test]
+fn a_block_finds_whom_it_means_says_so_and_refuses_a_slip() {
+    let (site, _) = Site::running();
+    let [by_label, by_file, by_digits, guarded, twin, other_twin] =
+        [(); 6].map(|()| site.node.pki.client());
+    let mut policies = site.policies("a");
+    policies["ops"]["deny"] = json!([format!("/v1/identity/block/{}", guarded.identity)]);
+    let labelled = [
+        (&by_label, "MinIO, production"),
+        (&by_file, "config.yml"),
+        (&by_digits, "Backup"),
+        (&guarded, "Guarded"),
+        (&twin, "Twin"),
+        (&other_twin, "Twin"),
+    ];
+    policies["app"]["identities"] = labelled.iter().map(|(who, _)| &*who.identity).collect();
+    policies["app"]["labels"] =
+        labelled.iter().map(|&(who, label)| (&who.identity, label)).collect();
+    site.push(&site.operator, &site.fleet.signed(&site.manifest(2), policies)).succeeds();
+    let command = |who: &str| site.node.cli_as(&site.operator, &["identity", "block", who]);
+
+    let wrong_digit = if by_label.identity.starts_with('0') { "1" } else { "0" };
+    let mistyped = format!("{wrong_digit}{}", &by_label.identity[1..]);
+    for (who, reason) in [
+        (&*mistyped, "--force"),
+        (&mistyped[..12], "nothing is blocked"),
+        (&by_label.identity[..11], "nothing is blocked"),
+        ("", "nothing is blocked"),
+        ("MinIO", "nothing is blocked"),
+        ("Twin", &other_twin.identity),
+        ("Guarded", "may not call"),
+        (&guarded.identity[..12], "may not call"),
+        ("kes:v1:mistyped", "API key"),
+    ] {
+        assert_mentions(&command(who).fails(), &[reason]);
+    }
+    assert_eq!(site.status(&site.node)["blocked"], json!([]));
+
+    for (who, (blocked, label)) in [
+        ("MinIO, production", labelled[0]),
+        (by_file.cert_file.to_str().unwrap(), labelled[1]),
+        ("config.yml", labelled[1]),
+        (&by_digits.identity[..12].to_uppercase(), labelled[2]),
+    ] {
+        let whose = format!("ends the access of {label}, under policy app");
+        assert_mentions(&command(who).succeeds(), &[&blocked.identity, &whose]);
+        assert_eq!(generate(&site.node.client(blocked), "a"), 403);
+    }
+    assert_mentions(&command(&mistyped).arg("--force").succeeds(), &["ends nobody's access"]);
+
+    let info = |identity: &str| site.node.cli(&["identity", "info", identity]).succeeds();
+    let by = format!("by {}", site.operator.identity);
+    assert_mentions(
+        &info(&by_label.identity),
+        &["MinIO, production", &by, "version 2, dated 2026-05-27"],
+    );
+    assert_mentions(&info(&mistyped), &["BLOCKED"]);
+    assert!(!info(&twin.identity).contains("BLOCKED"));
+    for args in [&["key", "dek", "a"][..], &["identity", "info"], &["status"]] {
+        assert_mentions(&site.node.cli_as(&by_label, args).fails(), &["is blocked"]);
+    }
+    assert!(!site.node.cli_as(&twin, &["key", "dek", "b"]).fails().contains("blocked"));
+}
+
+#[test]
 fn a_bundle_lifts_the_block_it_names_and_no_later_one() {
     let (mut site, _) = Site::running();
     let mut away = site.join();

@@ -6,9 +6,9 @@ use std::task::Poll;
 
 use axum::response::{IntoResponse, Redirect, Response};
 use futures_util::FutureExt;
-use http::StatusCode;
 use http::header::ACCEPT;
 use http::request::Parts;
+use http::{HeaderValue, StatusCode};
 use kesbox_base::inert::excerpt;
 use kesbox_node::gate::Exchange;
 use kesbox_node::routes::route;
@@ -18,6 +18,7 @@ use tokio::time::timeout;
 
 use super::call::Call;
 use super::error::{ApiError, Result};
+use super::wire::BLOCKED_HEADER;
 use super::{handlers, path};
 use crate::transport::{Connection, RequestBody};
 
@@ -42,7 +43,11 @@ pub(crate) async fn respond(
             if error.has_cause() {
                 exchange.log_error(&error);
             }
-            error.into_response()
+            let mut response = error.into_response();
+            if response.status() == StatusCode::FORBIDDEN && exchange.is_caller_blocked() {
+                response.headers_mut().insert(BLOCKED_HEADER, HeaderValue::from_static("true"));
+            }
+            response
         })
     };
     connection.core.gate.serve(&connection.caller, head.method.as_str(), &path, answer).await

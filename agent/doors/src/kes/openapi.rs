@@ -77,10 +77,17 @@ fn bodies(operation: Operation) -> (Value, Value) {
         }),
         IdentityDescribe | IdentitySelf => json!({
             "identity?": "text", "admin?": "boolean", "policy?": "text", "allow?": "object",
-            "deny?": "object", "created_at": "time", "created_by?": "text",
+            "deny?": "object", "created_at": "time", "created_by?": "text", "label?": "text",
+            "bundle_version?": "integer", "blocked?": "object",
         }),
         IdentityList => json!({"identities": ["text"], "continue_at": "text"}),
-        IdentityBlock => json!({"identity": "text", "block": "text", "at": "time", "by": "text"}),
+        IdentityBlock => {
+            let blocked = json!({
+                "identity": "text", "block": "text", "at": "time", "by": "text",
+                "admin": "boolean", "policy?": "text", "label?": "text",
+            });
+            return (json!({"name?": "text", "force?": "boolean"}), blocked);
+        }
         Version => json!({"version": "text", "commit": "text"}),
         Api => {
             json!([{"method": "text", "path": "text", "max_body": "integer", "timeout": "integer"}])

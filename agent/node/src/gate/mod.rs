@@ -55,6 +55,7 @@
 //! }
 //! ```
 
+mod blocking;
 mod data_keys;
 mod exchange;
 mod master_keys;

@@ -1,4 +1,4 @@
-//! Pushing bundles and blocking identities. They do not queue behind changes to keys.
+//! Pushing bundles. Pushes and blocks do not queue behind changes to keys.
 
 use anyhow::anyhow;
 use kesbox_policy::{Endorsement, Rate};
@@ -8,7 +8,7 @@ use super::pass::{Pass, op};
 use crate::failure::{Failure, Result};
 use crate::rules::{RulesError, Source};
 use crate::shares::{Lane, Turn};
-use crate::status::{Block, LoadedBundle};
+use crate::status::LoadedBundle;
 
 /// Bounds the memory and time that callers whom no rule vouches for can take. Nobody waits for
 /// a turn, since each waiting request would hold its headers.
@@ -22,15 +22,6 @@ impl Pass<'_, op::BundlePush> {
         let (rules, source) = (self.node().rule_source.clone(), Source::Push(self.identity()?));
         let pushing = async move { rules.push(archive, source).await };
         Ok(self.detach(self.turn().await?.during(pushing)).await??)
-    }
-}
-
-impl Pass<'_, op::IdentityBlock> {
-    pub async fn block(self) -> Result<Block> {
-        let identity = self.named_identity().ok_or(Failure::InvalidName)?;
-        let (rules, by) = (self.node().rule_source.clone(), self.identity()?);
-        let blocking = async move { rules.block(identity, by).await };
-        Ok(self.detach(self.turn().await?.during(blocking)).await??)
     }
 }
 
@@ -77,7 +68,7 @@ impl RescueTurn<'_> {
 }
 
 impl<Op> Pass<'_, Op> {
-    async fn turn(&self) -> Result<Turn> {
+    pub(super) async fn turn(&self) -> Result<Turn> {
         let (shares, identity) = (&self.node().shares, self.identity()?);
         let turn = shares.turn(identity, Lane::Rules).await?;
         let rate = self.exchange.confirm().await?.changes.unwrap_or(Rate::OF_CHANGES);

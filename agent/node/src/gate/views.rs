@@ -8,14 +8,14 @@ use futures_util::{Stream, StreamExt, stream};
 use jiff::Timestamp;
 use kesbox_base::console;
 use kesbox_keystore::{Counters, Status, hsm};
-use kesbox_policy::{Request, Rules};
+use kesbox_policy::{Identity, Request, Rules};
 
 use super::pass::{Pass, op};
 use crate::config::ApiSettings;
 use crate::failure::{Failure, Result};
 use crate::request_metrics::RequestMetrics;
 use crate::rules::RulesError;
-use crate::status::NodeStatus;
+use crate::status::{Block, NodeStatus};
 
 /// The operations that show the rules in force.
 pub trait ShowsRules {}
@@ -50,8 +50,19 @@ impl<Op: ShowsRules> Pass<'_, Op> {
         self.node().rules.load_full()
     }
 
-    pub fn started_at(&self) -> Timestamp {
-        self.node().started_at
+    /// The active bundle's date. Inline policies have none, and get the node's start, as in KES.
+    pub fn rules_date(&self) -> Timestamp {
+        let report = self.node().rule_source.report();
+        report.active().map_or(self.node().started_at, |active| active.manifest().created_at)
+    }
+
+    pub fn bundle_version(&self) -> Option<u64> {
+        self.node().rule_source.report().active().map(|active| active.manifest().version)
+    }
+
+    pub fn block_of(&self, identity: &Identity) -> Option<Block> {
+        let report = self.node().rule_source.report();
+        report.status()?.blocked.iter().find(|block| block.identity == *identity).cloned()
     }
 }
 

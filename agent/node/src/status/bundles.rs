@@ -38,7 +38,19 @@ pub struct LoadedBundle {
     pub loaded_at: Timestamp,
 }
 
-/// The reply of `/v1/identity/block/`.
+/// The reply of `/v1/identity/block/`: the block, and whose access it has ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Blocked {
+    #[serde(flatten)]
+    pub block: Block,
+    #[serde(default)]
+    pub admin: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Block {
     pub identity: Identity,

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use self::bundles::{Block, BundleStatus, LoadedBundle};
+pub use self::bundles::{Block, Blocked, BundleStatus, LoadedBundle};
 use kesbox_audit::AuditStatus;
 
 #[derive(Debug, Serialize, Deserialize)]

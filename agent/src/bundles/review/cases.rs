@@ -1,6 +1,6 @@
 //! The regression corpus: requests that a bundle must allow, and ones that it must deny.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -47,8 +47,6 @@ pub(super) enum Must {
     Deny,
 }
 
-type Labels<'a> = HashMap<&'a str, BTreeSet<Identity>>;
-
 impl Cases {
     pub fn read(path: &Path) -> Result<Self> {
         let cases: Self = read_yaml(path)?;
@@ -61,7 +59,7 @@ impl Cases {
     }
 
     pub(super) fn judge(&self, sides: &Sides) -> Vec<Outcome> {
-        let (old_labels, new_labels) = (labels(&sides.before), labels(&sides.after));
+        let (old_labels, new_labels) = (sides.before.labels(), sides.after.labels());
         let judge = |(must, case): (Must, &Case)| {
             let (name, path) = (case.identity.trim(), case.path.trim());
             let mut identities = new_labels.get(name).cloned().unwrap_or_default();
@@ -103,15 +101,6 @@ fn try_case<'a>(
         outcome = (true, rule, None);
     }
     outcome
-}
-
-/// The identities that have each label.
-pub fn labels(rules: &Rules) -> Labels<'_> {
-    let mut labels = Labels::new();
-    for (identity, label) in rules.policies().flat_map(|policy| &policy.source().labels) {
-        labels.entry(label).or_default().extend(identity.parse::<Identity>());
-    }
-    labels
 }
 
 impl Outcome {

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use kesbox_policy::{Candidate, Digest, Identity, Manifest, Request, Rules};
 use serde::Serialize;
 
-pub use cases::{Cases, labels};
+pub use cases::Cases;
 
 use crate::audit::Reader;
 

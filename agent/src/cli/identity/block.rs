@@ -1,16 +1,25 @@
 //! `kesbox identity block`.
 
+use std::path::Path;
+
 use anyhow::Result;
 use kesbox_policy::{Identity, Operation};
 
+use super::Source;
 use crate::cli::output::{Format, Inert, print_json, print_line};
 use crate::client::{ConnectionArgs, route};
-use crate::wire;
+use crate::files::{self, MIB};
+use crate::wire::{BY_NAME, BlockRequest, Blocked};
 
 #[derive(clap::Args)]
 pub struct Block {
-    /// The identity; `kesbox identity of CERTIFICATE` prints it
-    identity: Identity,
+    /// The identity, its first 12 or more digits, its label, its certificate file or its API key
+    #[arg(value_name = "WHO")]
+    who: String,
+
+    /// Block an identity even if it is not root and has no policy
+    #[arg(long)]
+    force: bool,
 
     #[command(flatten)]
     format: Format,
@@ -21,16 +30,45 @@ pub struct Block {
 
 impl Block {
     pub fn run(self) -> Result<()> {
-        let path = route(Operation::IdentityBlock, &self.identity.to_string());
-        let block: wire::Block = self.connection.connect()?.post_bytes(&path, Vec::new())?;
+        let (argument, name) = match self.identity()? {
+            Some(identity) => (identity.to_string(), None),
+            None => (BY_NAME.to_owned(), Some(self.who)),
+        };
+        let (path, request) =
+            (route(Operation::IdentityBlock, &argument), BlockRequest { name, force: self.force });
+        let blocked: Blocked = self.connection.connect()?.post(&path, &request)?;
         if self.format.json {
-            return print_json(&block);
+            return print_json(&blocked);
         }
-        let (identity, id) = (block.identity, Inert(block.block));
+        let (identity, id) = (blocked.block.identity, Inert(&blocked.block.block));
+        let whose = match (&blocked.policy, &blocked.label) {
+            _ if blocked.admin => "This ends the access of root.".to_owned(),
+            (Some(policy), Some(label)) => {
+                format!("This ends the access of {label}, under policy {policy}.")
+            }
+            (Some(policy), None) => format!("This ends its access under policy {policy}."),
+            (None, _) => {
+                "It is not root and has no policy, so this ends nobody's access.".to_owned()
+            }
+        };
         print_line(format_args!(
-            "{identity} is blocked on every node of the fleet.\n\
+            "{identity} is blocked on every node of the fleet.\n{}\n\
              Only a signed bundle lifts the block, with this in its manifest:\n\n\
-             unblock:\n  - identity: \"{identity}\"\n    block: \"{id}\""
+             unblock:\n  - identity: \"{identity}\"\n    block: \"{id}\"",
+            Inert(whose)
         ))
+    }
+
+    /// `None` for a label or a short ID, which the server looks up. An API key is never sent.
+    fn identity(&self) -> Result<Option<Identity>> {
+        if let Ok(identity) = self.who.parse() {
+            return Ok(Some(identity));
+        }
+        // A label such as `minio` may well be the name of some other file too.
+        let is_pem = |text: String| text.contains("-----BEGIN");
+        let path = Path::new(&self.who);
+        let is_credential = !Source::is_file_name(&self.who)
+            || (path.is_file() && files::read_text(path, MIB).is_ok_and(is_pem));
+        is_credential.then(|| Ok(Source::read(Some(self.who.clone()))?.identity())).transpose()
     }
 }

@@ -16,7 +16,7 @@ use super::policy::rule_rows;
 use crate::client::{self, ApiKey, ConnectionArgs, route};
 use crate::files::{self, MIB};
 use crate::tls::{certificate, pem};
-use crate::wire::IdentityInfo;
+use crate::wire::{self, IdentityInfo};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -80,13 +80,14 @@ enum Source {
 }
 
 impl Source {
+    /// A mistyped API key must not be echoed as the name of a missing file.
+    fn is_file_name(text: &str) -> bool {
+        text != "-" && !text.trim().starts_with("kes:") && text.parse::<ApiKey>().is_err()
+    }
+
     fn read(argument: Option<String>) -> Result<Self> {
-        // A mistyped API key must not be echoed as the name of a missing file.
-        let is_file = |text: &str| {
-            text != "-" && !text.trim().starts_with("kes:") && text.parse::<ApiKey>().is_err()
-        };
         match argument {
-            Some(path) if is_file(&path) => {
+            Some(path) if Self::is_file_name(&path) => {
                 let text = Zeroizing::new(files::read_text(Path::new(&path), MIB)?);
                 Self::parse(&text).context(path)
             }
@@ -142,10 +143,18 @@ impl Info {
             return output::print_json(&info);
         }
         let mut rows = vec![("Identity", identity)];
+        rows.extend(info.label.map(|label| ("Label", label)));
         rows.extend(info.admin.then(|| ("Role", "root: may do anything".to_owned())));
         rows.extend(info.policy.map(|name| ("Policy", name)));
-        rows.push(("Date", output::date(info.created_at)));
-        rows.extend(info.created_by.map(|creator| ("Created by", creator)));
+        rows.extend(info.blocked.map(|wire::Block { at, by, block, .. }| {
+            ("BLOCKED", format!("since {}, by {by}, as block {block}", output::date(at)))
+        }));
+        // No server knows when an identity was made, whatever the reply's field is called.
+        let date = output::date(info.created_at);
+        rows.push(match info.bundle_version {
+            Some(version) => ("Bundle", format!("version {version}, dated {date}")),
+            None => ("Node start", date),
+        });
         rows.extend(rule_rows(info.allow, info.deny));
         self.format.rows(&rows)
     }

@@ -45,7 +45,7 @@ pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Resu
         IdentityDescribe(pass) => policies::describe_identity(pass),
         IdentitySelf(pass) => policies::describe_caller(pass),
         IdentityList(pass) => policies::list_identities(pass),
-        IdentityBlock(pass) => Ok(reply::json(&Box::pin(pass.block()).await?)),
+        IdentityBlock(pass) => Box::pin(policies::block(pass, call)).await,
         BundlePush(pass) => Box::pin(bundles::push(pass, call)).await,
         Rescue(pass) => Box::pin(bundles::rescue(pass, call)).await,
         BundleActive(pass) => Ok(reply::typed("application/gzip", pass.archive()?)),

@@ -1,4 +1,4 @@
-//! Read-only views of the rules in force.
+//! Views of the rules in force, and blocks.
 
 use kesbox_node::gate::{Failure, Pass, ShowsRules, op};
 use kesbox_policy::{Identity, Operation, Policy, Rules, listing_prefix};
@@ -6,13 +6,15 @@ use kesbox_policy::{Identity, Operation, Policy, Rules, listing_prefix};
 use crate::kes::call::Call;
 use crate::kes::error::{ApiError, Result};
 use crate::kes::reply;
-use crate::kes::wire::{Identities, IdentityInfo, Names, NoFields, PolicyInfo, RuleSet};
+use crate::kes::wire::{
+    BY_NAME, BlockRequest, Identities, IdentityInfo, Names, NoFields, PolicyInfo, RuleSet,
+};
 
 pub(super) fn describe_policy(pass: Pass<impl ShowsRules>, call: &Call) -> Result {
     let rules = pass.rules();
     let policy = rules.policy(pass.name()).ok_or(ApiError::NO_POLICY)?;
     let [allow, deny] = rule_sets((call.operation == Operation::PolicyRead).then_some(policy));
-    let (created_at, created_by) = (pass.started_at(), admin(&rules));
+    let (created_at, created_by) = (pass.rules_date(), admin(&rules));
     Ok(reply::json(&PolicyInfo { name: policy.name().into(), allow, deny, created_at, created_by }))
 }
 
@@ -44,6 +46,17 @@ pub(super) fn list_identities(pass: Pass<op::IdentityList>) -> Result {
     Ok(reply::json(&Identities { identities, continue_at: String::new() }))
 }
 
+pub(super) async fn block(pass: Pass<'_, op::IdentityBlock>, call: &mut Call<'_>) -> Result {
+    let body = call.read_optional_body().await?;
+    let BlockRequest { name, force } =
+        serde_json::from_slice(&body).map_err(|_| ApiError::BAD_BODY)?;
+    Ok(reply::json(&match name {
+        None => pass.block(force).await?,
+        Some(name) if pass.name() == BY_NAME => pass.block_named(&name).await?,
+        Some(_) => return Err(ApiError::BAD_BODY.into()),
+    }))
+}
+
 fn identity_info(
     pass: &Pass<impl ShowsRules>,
     rules: &Rules,
@@ -51,7 +64,8 @@ fn identity_info(
 ) -> Result<IdentityInfo> {
     let is_root = rules.root() == Some(identity);
     let policy = rules.policy_of(identity);
-    if !is_root && policy.is_none() {
+    let blocked = pass.block_of(identity);
+    if !is_root && policy.is_none() && blocked.is_none() {
         return Err(ApiError::NO_IDENTITY.into());
     }
     Ok(IdentityInfo {
@@ -60,8 +74,11 @@ fn identity_info(
         policy: policy.map(|policy| policy.name().to_owned()),
         allow: RuleSet::new(),
         deny: RuleSet::new(),
-        created_at: pass.started_at(),
+        created_at: pass.rules_date(),
         created_by: policy.map(|_| admin(rules)),
+        label: policy.and_then(|policy| policy.label(identity)).map(str::to_owned),
+        bundle_version: pass.bundle_version(),
+        blocked,
     })
 }
 

@@ -17,3 +17,6 @@ pub const NDJSON: &str = "application/x-ndjson";
 
 /// In a push, the bundle's [`Endorsement`](kesbox_policy::Endorsement) as JSON.
 pub const ENDORSEMENT_HEADER: &str = "kesbox-endorsement";
+
+/// On a 403, says that the caller is blocked. The body cannot: KES's SDK matches its exact text.
+pub const BLOCKED_HEADER: &str = "kesbox-blocked";
