@@ -23,9 +23,10 @@ debian_packages=(
   tpm2-abrmd
 )
 
-# PROGRAM=PACKAGE. Debian has no MinIO or Vault, and its p11-kit is too old.
+# PROGRAM=PACKAGE. Debian has no MinIO or Vault, and its p11-kit and NSS are too old.
 conda_programs=(
   cargo-deny=cargo-deny
+  certutil=nss
   mc=minio-client
   minio=minio-server
   p11-kit=p11-kit

@@ -34,6 +34,8 @@ pub(super) enum Fault {
     Exhausted(String),
     Pin(String),
     Misconfigured(String),
+    /// The library shows no such key. Some show only the keys that were there when they started.
+    NoKey(String),
 }
 
 impl From<Fault> for HsmError {
@@ -43,7 +45,7 @@ impl From<Fault> for HsmError {
                 Self::Unavailable(why)
             }
             Fault::Pin(why) => Self::PinRejected(why),
-            Fault::Misconfigured(why) => Self::Misconfigured(why),
+            Fault::Misconfigured(why) | Fault::NoKey(why) => Self::Misconfigured(why),
         }
     }
 }

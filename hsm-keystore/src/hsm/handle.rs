@@ -171,6 +171,10 @@ impl Hsm {
 
     /// What is known from the latest operation; it does not ask the token.
     pub fn health(&self) -> Result<(), HsmError> {
+        #[cfg(feature = "simulation")]
+        if self.0.simulated.is_some() {
+            return Ok(());
+        }
         self.0.supervisor.health()
     }
 

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream as StdUnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::net::UnixStream;
@@ -23,6 +23,9 @@ use super::protocol::{self, Bytes, Reply, Request};
 use super::{HsmError, Worker, worker};
 
 /// Starts workers, or connects to the socket where systemd starts them.
+/// A worker this young is believed about a missing key, which paces their replacement.
+const FRESH: Duration = Duration::from_secs(1);
+
 pub struct Launcher {
     pub worker: Worker,
     pub command: Vec<OsString>,
@@ -37,6 +40,7 @@ pub struct Link {
     outgoing: mpsc::UnboundedSender<Bytes>,
     waiting: Mutex<HashMap<u64, oneshot::Sender<Reply>>>,
     next_id: AtomicU64,
+    pub logged_in: OnceLock<Instant>,
     closed: CancellationToken,
     closure: OnceLock<Closure>,
     /// Set once a throw-away record has shown which IV this connection starts with.
@@ -65,6 +69,7 @@ impl Launcher {
             next_id: AtomicU64::new(0),
             closed: self.stop.child_token(),
             closure: OnceLock::new(),
+            logged_in: OnceLock::new(),
             first_iv_seen: OnceCell::new(),
         });
         self.tasks.spawn(Arc::clone(&link).pump(socket, frames, child));
@@ -97,12 +102,15 @@ impl Link {
     /// Sends a request. A missed deadline or a broken token closes the link.
     pub async fn call(&self, request: &Request, deadline: Duration) -> Reply {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        let is_stale = self.logged_in.get().is_some_and(|at| at.elapsed() > FRESH);
         let (sender, reply) = oneshot::channel();
         self.waiting.lock().insert(id, sender);
         // The queue is gone only when the link is closed, which is seen below.
         let _ = self.outgoing.send(protocol::frame(id, request));
         match self.closed.run_until_cancelled(timeout(deadline, reply)).await {
             Some(Ok(Ok(Err(Fault::Broken(reason))))) => self.close(reason),
+            // A new worker may see a key that was made after this one started.
+            Some(Ok(Ok(Err(Fault::NoKey(reason))))) if is_stale => self.close(reason),
             Some(Ok(Ok(reply))) => return reply,
             Some(Err(_)) => {
                 let reason = format!("it gave no answer within {deadline:.1?}");

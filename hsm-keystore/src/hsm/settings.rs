@@ -44,8 +44,6 @@ pub enum IvSource {
     WrittenBack,
     /// We pass no IV, and the token puts one after the tag.
     Appended,
-    /// CloudHSM's own mechanism, which puts the IV before the ciphertext.
-    CloudHsm,
     /// Google's own mechanism, which writes the IV back.
     Google,
 }
@@ -82,11 +80,10 @@ impl HsmSettings {
 
 impl Mechanism {
     /// Every mechanism, best first.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 6] = [
         Self::AesGcm(IvSource::Caller),
         Self::AesGcm(IvSource::WrittenBack),
         Self::AesGcm(IvSource::Appended),
-        Self::AesGcm(IvSource::CloudHsm),
         Self::AesGcm(IvSource::Google),
         Self::RsaOaep(OaepHash::Sha256),
         Self::RsaOaep(OaepHash::Sha1),
@@ -97,7 +94,6 @@ impl Mechanism {
             Self::AesGcm(IvSource::Caller) => "aes-gcm",
             Self::AesGcm(IvSource::WrittenBack) => "aes-gcm-token-iv",
             Self::AesGcm(IvSource::Appended) => "aes-gcm-appended-iv",
-            Self::AesGcm(IvSource::CloudHsm) => "aes-gcm-cloudhsm",
             Self::AesGcm(IvSource::Google) => "aes-gcm-google",
             Self::RsaOaep(OaepHash::Sha256) => "rsa-oaep-sha256",
             Self::RsaOaep(OaepHash::Sha1) => "rsa-oaep-sha1",
@@ -121,6 +117,9 @@ impl FromStr for Mechanism {
     type Err = HsmError;
 
     fn from_str(text: &str) -> Result<Self, HsmError> {
+        // CloudHSM writes the IV back, like others.
+        let text =
+            if text.eq_ignore_ascii_case("aes-gcm-cloudhsm") { "aes-gcm-token-iv" } else { text };
         Self::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(text)).ok_or_else(
             || {
                 let known = Self::ALL.map(Self::name).join(", ");

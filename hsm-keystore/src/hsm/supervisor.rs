@@ -121,6 +121,7 @@ impl Supervisor {
             self.operations.check_canary(&link).await
         };
         log_in.await.inspect_err(|error| link.close(error.to_string()))?;
+        link.logged_in.get_or_init(std::time::Instant::now);
         Ok(link)
     }
 

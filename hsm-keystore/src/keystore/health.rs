@@ -23,6 +23,7 @@ use crate::{Moment, StoreError};
 /// refuses connections is given up on a little sooner, and so keeps its own reason.
 const PATIENCE: Duration = Duration::from_secs(5);
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const LONGEST_HSM_INTERVAL: Duration = Duration::from_mins(5);
 /// How often the lease is looked at, and the shortest time between checks.
 const TICK: Duration = Duration::from_millis(250);
 
@@ -198,7 +199,10 @@ impl Inner {
         loop {
             let pause = self.health.lock().pause();
             sleep(pause).await;
-            self.check_hsm().await;
+            let is_due = self.health.lock().is_hsm_check_due();
+            if is_due || self.keyring.has_met_a_fault() {
+                self.check_hsm().await;
+            }
         }
     }
 
@@ -209,9 +213,9 @@ impl Inner {
             self.wipe_lapsed_keys();
             let (cache, renewed) = {
                 let health = self.health.lock();
-                (health.cache, health.renewed())
+                (health.cache, health.store.passed.filter(|_| health.hsm.result.is_ok()))
             };
-            // Only a renewal lets idle keys go, so none goes during an outage.
+            // Only a check that passes lets idle keys go, so none goes during an outage.
             let sweep_interval = (cache.unused / 4).min(Duration::from_secs(60));
             if renewed.is_some_and(|renewed| renewed > swept + sweep_interval) {
                 swept = Moment::now();
@@ -332,6 +336,12 @@ impl Health {
 
     fn lease_left(&self) -> Duration {
         self.renewed().map_or(Duration::ZERO, |at| self.cache.lease().saturating_sub(at.elapsed()))
+    }
+
+    /// Each check is an entry in some HSMs' short logs, and an item on others' bills.
+    fn is_hsm_check_due(&self) -> bool {
+        let interval = (self.cache.lease() / 10).min(LONGEST_HSM_INTERVAL);
+        self.hsm.result.is_err() || self.hsm.passed.is_none_or(|at| at.elapsed() >= interval)
     }
 
     fn pause(&self) -> Duration {

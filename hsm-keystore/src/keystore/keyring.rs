@@ -46,6 +46,13 @@ impl Keyring {
         *self.handles.lock() = Handles::new(hsms);
     }
 
+    /// Whether an HSM in use is down, going by its latest call. It asks none of them.
+    pub fn has_met_a_fault(&self) -> bool {
+        let handles = self.handles.lock().clone();
+        let matched = handles.matched.lock();
+        matched.is_empty() || matched.values().any(|hsm| hsm.health().is_err())
+    }
+
     /// How many key versions have been unwrapped.
     pub fn unwraps(&self) -> u64 {
         self.unwraps.load(Relaxed)

@@ -311,8 +311,10 @@ fn final_fault(error: &Error) -> Option<Fault> {
         | Code::Cancelled
         | Code::Unknown
         | Code::Internal => None,
+        // From 3.6 on, a learner answers with this code. Before, it was `Unavailable`.
+        Code::FailedPrecondition if status.message().ends_with("not supported for learner") => None,
+        Code::ResourceExhausted if status.message().ends_with("too many requests") => None,
         Code::OutOfRange => Some(Fault::Compacted),
-        // etcd gives this code to "too many requests" as well.
         Code::ResourceExhausted if status.message().ends_with("database space exceeded") => {
             let remedy = "compact and defragment it, then run `etcdctl alarm disarm`";
             Some(Fault::Other(StoreError::Full(format!("etcd is over its quota; {remedy}"))))
@@ -345,5 +347,23 @@ impl From<Fault> for StoreError {
 impl fmt::Debug for EtcdTls {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("EtcdTls").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_learner_or_a_busy_member_sends_a_call_on_to_the_next() {
+        for (code, message, is_final) in [
+            (Code::FailedPrecondition, "etcdserver: rpc not supported for learner", false),
+            (Code::ResourceExhausted, "etcdserver: too many requests", false),
+            (Code::ResourceExhausted, "etcdserver: mvcc: database space exceeded", true),
+            (Code::FailedPrecondition, "etcdserver: authentication is not enabled", true),
+        ] {
+            let error = Error::GRpcStatus(tonic::Status::new(code, message));
+            assert_eq!(final_fault(&error).is_some(), is_final, "{message}");
+        }
     }
 }

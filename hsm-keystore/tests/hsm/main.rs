@@ -5,4 +5,5 @@ mod outages;
 mod pins;
 mod rig;
 mod tpm;
+mod vendors;
 mod wrapping;

@@ -9,10 +9,9 @@ use sha2::{Digest, Sha256};
 
 use crate::rig::{Rig, SECRET, assert_says};
 
-const TOKEN_MADE_IVS: [(Gcm, &str); 4] = [
+const TOKEN_MADE_IVS: [(Gcm, &str); 3] = [
     (Gcm::WrittenBack, "aes-gcm-token-iv"),
     (Gcm::Appended, "aes-gcm-appended-iv"),
-    (Gcm::CloudHsm, "aes-gcm-cloudhsm"),
     (Gcm::Google, "aes-gcm-google"),
 ];
 

@@ -8,14 +8,13 @@
 use std::cell::RefCell;
 use std::ptr::null_mut;
 use std::slice;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex, OnceLock};
 
 use cryptoki_sys::*;
 
 use crate::control::{enter, faults};
 use crate::{Call, Gcm, SOFTHSM};
 
-const CKM_CLOUDHSM_AES_GCM: CK_MECHANISM_TYPE = 0x8000_1087;
 const CKM_CLOUDKMS_AES_GCM: CK_MECHANISM_TYPE = 0x8001_E101;
 
 static REAL: LazyLock<CK_FUNCTION_LIST> = LazyLock::new(|| {
@@ -31,7 +30,9 @@ static REAL: LazyLock<CK_FUNCTION_LIST> = LazyLock::new(|| {
 static OURS: LazyLock<CK_FUNCTION_LIST> = LazyLock::new(|| CK_FUNCTION_LIST {
     C_Initialize: Some(initialize),
     C_GetTokenInfo: Some(get_token_info),
+    C_GetSessionInfo: Some(get_session_info),
     C_Login: Some(login),
+    C_FindObjects: Some(find_objects),
     C_FindObjectsInit: Some(find_objects_init),
     C_GenerateKeyPair: Some(generate_key_pair),
     C_EncryptInit: Some(encrypt_init),
@@ -41,6 +42,11 @@ static OURS: LazyLock<CK_FUNCTION_LIST> = LazyLock::new(|| CK_FUNCTION_LIST {
     C_Sign: Some(sign),
     ..*REAL
 });
+
+/// The sessions that have had a login of their own.
+static LOGGED_IN: Mutex<Vec<CK_SESSION_HANDLE>> = Mutex::new(Vec::new());
+/// `Faults::lists_no_keys` as it was when this process initialised the library.
+static LISTS_NO_KEYS: OnceLock<bool> = OnceLock::new();
 
 thread_local! {
     /// The IV that the "token" made for this thread's encryption, and the caller's IV buffer.
@@ -54,6 +60,7 @@ unsafe extern "C" fn C_GetFunctionList(list: *mut *const CK_FUNCTION_LIST) -> CK
 }
 
 unsafe extern "C" fn initialize(arguments: CK_VOID_PTR) -> CK_RV {
+    LISTS_NO_KEYS.get_or_init(|| faults().lists_no_keys);
     enter(Call::Initialize).map_or_else(|code| code, |_| REAL.C_Initialize.unwrap()(arguments))
 }
 
@@ -69,7 +76,43 @@ unsafe extern "C" fn login(
     pin: *mut u8,
     len: CK_ULONG,
 ) -> CK_RV {
-    enter(Call::Login).map_or_else(|code| code, |_| REAL.C_Login.unwrap()(session, user, pin, len))
+    let log_in = |_| REAL.C_Login.unwrap()(session, user, pin, len);
+    match enter(Call::Login).map_or_else(|code| code, log_in) {
+        CKR_OK | CKR_USER_ALREADY_LOGGED_IN if faults().login_per_session => {
+            LOGGED_IN.lock().unwrap().push(session);
+            CKR_OK
+        }
+        CKR_PIN_INCORRECT if faults().login_per_session => CKR_USER_TYPE_INVALID,
+        code => code,
+    }
+}
+
+fn lacks_login(session: CK_SESSION_HANDLE) -> bool {
+    faults().login_per_session && !LOGGED_IN.lock().unwrap().contains(&session)
+}
+
+unsafe extern "C" fn get_session_info(
+    session: CK_SESSION_HANDLE,
+    info: CK_SESSION_INFO_PTR,
+) -> CK_RV {
+    let code = REAL.C_GetSessionInfo.unwrap()(session, info);
+    if lacks_login(session) {
+        (*info).state = CKS_RW_PUBLIC_SESSION;
+    }
+    code
+}
+
+unsafe extern "C" fn find_objects(
+    session: CK_SESSION_HANDLE,
+    objects: CK_OBJECT_HANDLE_PTR,
+    most: CK_ULONG,
+    count: *mut CK_ULONG,
+) -> CK_RV {
+    let code = REAL.C_FindObjects.unwrap()(session, objects, most, count);
+    if LISTS_NO_KEYS.get() == Some(&true) {
+        *count = 0;
+    }
+    if lacks_login(session) { CKR_USER_NOT_LOGGED_IN } else { code }
 }
 
 unsafe extern "C" fn find_objects_init(
@@ -110,9 +153,7 @@ unsafe extern "C" fn encrypt_init(
     let (wanted_len, made_len) = match (faults.gcm, (*mechanism).mechanism) {
         (Gcm::SoftHsm, _) => return REAL.C_EncryptInit.unwrap()(session, mechanism, key),
         (Gcm::Appended, CKM_AES_GCM) => (0, 16),
-        (Gcm::WrittenBack, CKM_AES_GCM)
-        | (Gcm::CloudHsm, CKM_CLOUDHSM_AES_GCM)
-        | (Gcm::Google, CKM_CLOUDKMS_AES_GCM) => (12, 12),
+        (Gcm::WrittenBack, CKM_AES_GCM) | (Gcm::Google, CKM_CLOUDKMS_AES_GCM) => (12, 12),
         _ => return CKR_MECHANISM_INVALID,
     };
     let given = *(*mechanism).pParameter.cast::<CK_GCM_PARAMS>();
@@ -149,14 +190,13 @@ unsafe extern "C" fn encrypt(
         Some((Gcm::Google, iv, buffer)) if !output.is_null() => {
             buffer.copy_from(iv.as_ptr(), iv.len());
         }
-        Some((gcm @ (Gcm::Appended | Gcm::CloudHsm), iv, _)) => {
+        Some((Gcm::Appended, iv, _)) => {
             // The caller sized its buffer by the length query, which also came through here.
             let len = *output_len as usize;
             *output_len += iv.len() as CK_ULONG;
             if !output.is_null() {
                 let whole = slice::from_raw_parts_mut(output, len + iv.len());
                 whole[len..].copy_from_slice(iv);
-                whole.rotate_right(if *gcm == Gcm::CloudHsm { iv.len() } else { 0 });
             }
         }
         _ => {}
@@ -186,7 +226,10 @@ unsafe extern "C" fn decrypt(
     output_len: *mut CK_ULONG,
 ) -> CK_RV {
     let real = || REAL.C_Decrypt.unwrap()(session, input, input_len, output, output_len);
-    produce(Call::Decrypt, output, output_len, real)
+    match produce(Call::Decrypt, output, output_len, real) {
+        code if code != CKR_OK && faults().gcm == Gcm::Google => CKR_DEVICE_ERROR,
+        code => code,
+    }
 }
 
 unsafe extern "C" fn sign(

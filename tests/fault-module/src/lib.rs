@@ -29,6 +29,10 @@ pub struct Faults {
     pub small_rsa: bool,
     /// Key handles now mean the key with this label, as after a token was swapped unnoticed.
     pub impostor: Option<String>,
+    /// A process that starts now never sees a key, like one that caches the list of an empty token.
+    pub lists_no_keys: bool,
+    /// As on NetHSM: each session needs its own login, and a wrong PIN has another code.
+    pub login_per_session: bool,
     /// `CKF_` flags added to the token's.
     pub token_flags: u64,
 }
@@ -69,9 +73,8 @@ pub enum Gcm {
     WrittenBack,
     /// Luna in FIPS mode: no IV goes in, and 16 bytes follow the tag.
     Appended,
-    /// CloudHSM's own mechanism: the IV precedes the ciphertext.
-    CloudHsm,
-    /// Google's own mechanism, which writes the IV back only during `C_Encrypt`.
+    /// Google's own mechanism, which writes the IV back only during `C_Encrypt`. Any failure to
+    /// decrypt is `CKR_DEVICE_ERROR`.
     Google,
     Absent,
 }

@@ -1,5 +1,6 @@
 //! Turns PKCS#11 return codes into faults that say what to do next.
 
+use cryptoki::context::Function;
 use cryptoki::error::{Error, RvError as Code};
 
 use crate::hsm::error::Fault;
@@ -11,6 +12,16 @@ impl From<Error> for Fault {
         };
         let what = format!("C_{function:?} returned {}", name_of(code));
         match code {
+            // Google's library gives this code for any call that its service refuses, a bad tag too.
+            Code::DeviceError if matches!(function, Function::Decrypt) => Self::Ambiguous(what),
+            // NetHSM's answer to a wrong PIN.
+            Code::UserTypeInvalid if matches!(function, Function::Login) => rejected_pin(&what),
+            Code::ArgumentsBad if matches!(function, Function::Initialize) => {
+                Self::Misconfigured(format!(
+                    "the module refused to start ({what}); see that its own configuration and variables are set"
+                ))
+            }
+
             Code::CryptokiNotInitialized
             | Code::DeviceError
             | Code::DeviceRemoved
@@ -31,13 +42,15 @@ impl From<Error> for Fault {
             | Code::PinIncorrect
             | Code::PinInvalid
             | Code::PinLenRange
-            | Code::PinLocked => Self::Pin(format!("the token rejected the PIN ({what})")),
+            | Code::PinLocked => rejected_pin(&what),
 
+            // `BufferTooSmall` is here since NSS leaves the GCM tag out of the room that it asks for.
             Code::ActionProhibited
             | Code::ArgumentsBad
             | Code::AttributeReadOnly
             | Code::AttributeTypeInvalid
             | Code::AttributeValueInvalid
+            | Code::BufferTooSmall
             | Code::CurveNotSupported
             | Code::DomainParamsInvalid
             | Code::FunctionNotSupported
@@ -55,6 +68,10 @@ impl From<Error> for Fault {
             _ => Self::Ambiguous(what),
         }
     }
+}
+
+fn rejected_pin(what: &str) -> Fault {
+    Fault::Pin(format!("the token rejected the PIN ({what})"))
 }
 
 /// The name that vendors' manuals use, such as `CKR_PIN_INCORRECT`.

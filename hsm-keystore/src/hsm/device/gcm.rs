@@ -17,7 +17,6 @@ const IV_LEN: usize = 12;
 /// Luna appends 16 bytes unless it is set to 12.
 const IV_LENS: [usize; 2] = [IV_LEN, 16];
 const TAG_LEN: u8 = 16;
-const CKM_CLOUDHSM_AES_GCM: u64 = 0x8000_1087;
 const CKM_CLOUDKMS_AES_GCM: u64 = 0x8001_E101;
 
 pub struct GcmKey {
@@ -57,22 +56,15 @@ impl GcmKey {
         let mut iv = match self.iv_source {
             IvSource::Caller => crate::crypto::random::<IV_LEN>().into(),
             IvSource::Appended => Vec::new(),
-            IvSource::WrittenBack | IvSource::CloudHsm | IvSource::Google => vec![0; IV_LEN],
+            IvSource::WrittenBack | IvSource::Google => vec![0; IV_LEN],
         };
-        let vendor = match self.iv_source {
-            IvSource::CloudHsm => Some(CKM_CLOUDHSM_AES_GCM),
-            _ => self.vendor_for_decryption(),
-        };
-        let mut ciphertext = with_mechanism(vendor, &mut iv, aad, |mechanism| {
+        let mut ciphertext = with_mechanism(self.vendor(), &mut iv, aad, |mechanism| {
             session.encrypt(mechanism, self.handle, plaintext)
         })?;
 
         let len = plaintext.len() + usize::from(TAG_LEN);
-        let extra = ciphertext.len().saturating_sub(len);
-        match self.iv_source {
-            IvSource::Appended => iv = ciphertext.split_off(ciphertext.len() - extra),
-            IvSource::CloudHsm => iv = ciphertext.drain(..extra).collect(),
-            IvSource::Caller | IvSource::WrittenBack | IvSource::Google => {}
+        if self.iv_source == IvSource::Appended {
+            iv = ciphertext.split_off(len.min(ciphertext.len()));
         }
         // A token that makes no IV takes our zeros, or nothing, for one, and reports success.
         let problem = if ciphertext.len() != len || !IV_LENS.contains(&iv.len()) {
@@ -98,11 +90,11 @@ impl GcmKey {
         }
         let decrypt =
             |mechanism: &Mechanism| session.decrypt(mechanism, self.handle, &body.ciphertext);
-        with_mechanism(self.vendor_for_decryption(), &mut body.iv, aad, decrypt).map(Bytes::new)
+        with_mechanism(self.vendor(), &mut body.iv, aad, decrypt).map(Bytes::new)
     }
 
-    /// Only Google has no standard mechanism to decrypt with.
-    fn vendor_for_decryption(&self) -> Option<u64> {
+    /// Only Google has no standard mechanism.
+    fn vendor(&self) -> Option<u64> {
         (self.iv_source == IvSource::Google).then_some(CKM_CLOUDKMS_AES_GCM)
     }
 }

@@ -41,7 +41,7 @@ impl KeyName {
                 ObjectClass::PRIVATE_KEY => "private",
                 _ => "public",
             };
-            Fault::Misconfigured(format!(
+            Fault::NoKey(format!(
                 "the token has no {kind} key {self}; check the token, the key's name and its kind"
             ))
         })
@@ -65,7 +65,8 @@ impl KeyName {
             let problem = format!("the token already has a key {by_label}; choose another label");
             return Err(Fault::Misconfigured(problem));
         }
-        let id = self.id.clone().unwrap_or_else(|| crate::crypto::random::<8>().into());
+        // NetHSM keeps one name for a key, and takes the ID for it.
+        let id = self.id.clone().unwrap_or_else(|| label.clone());
         Ok(vec![Attribute::Token(true), Attribute::Label(label), Attribute::Id(id)])
     }
 

@@ -106,7 +106,8 @@ impl SigningKey {
     }
 
     pub fn disable(&self, session: &Session) -> Result<(), Fault> {
-        session.update_attributes(self.private, &[Attribute::Sign(false)])?;
+        // YubiHSM, NetHSM and Google refuse this. Only the attempt to sign shows how it went.
+        let _ = session.update_attributes(self.private, &[Attribute::Sign(false)]);
         match self.sign(session, &crate::crypto::random()) {
             Err(Fault::Misconfigured(_)) => Ok(()),
             Err(fault) => Err(fault),
@@ -129,16 +130,21 @@ impl SigningKey {
 }
 
 fn generate(session: &Session, name: &KeyName, algorithm: Algorithm) -> Result<(), Fault> {
-    let (mechanism, curve) = match algorithm {
-        Algorithm::Ed25519 => (Mechanism::EccEdwardsKeyPairGen, ED25519_NAME),
-        Algorithm::P256 => (Mechanism::EccKeyPairGen, P256_OID),
-    };
     let common = name.for_new_key(session)?;
-    let curve = [Attribute::EcParams(curve.into())];
-    let public = [&common[..], &curve].concat();
     let private = [&common[..], &objects::protected(false, true)].concat();
-    session.generate_key_pair(&mechanism, &public, &private)?;
-    Ok(())
+    let generate = |mechanism, curve: &[u8]| {
+        let public = [&common[..], &[Attribute::EcParams(curve.into())]].concat();
+        session.generate_key_pair(&mechanism, &public, &private)?;
+        Ok(())
+    };
+    match algorithm {
+        Algorithm::P256 => generate(Mechanism::EccKeyPairGen, P256_OID),
+        Algorithm::Ed25519 => match generate(Mechanism::EccEdwardsKeyPairGen, ED25519_NAME) {
+            // NSS and NetHSM know only the OID. This was a refusal, so no key has been made.
+            Err(Fault::Misconfigured(_)) => generate(Mechanism::EccEdwardsKeyPairGen, ED25519_OID),
+            result => result,
+        },
+    }
 }
 
 /// Tokens give the point bare or in an OCTET STRING. Only the length tells which, as a bare point

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use cryptoki::context::Pkcs11;
 use cryptoki::error::{Error, RvError};
-use cryptoki::session::{Session, UserType};
+use cryptoki::session::{Session, SessionState, UserType};
 use cryptoki::slot::{Limit, Slot, TokenInfo};
 use cryptoki::types::AuthPin;
 use parking_lot::Mutex;
@@ -21,6 +21,8 @@ pub struct Token {
     idle: Mutex<Vec<Session>>,
     /// Closing the last session logs out, so this one does no work and is never closed.
     login: Mutex<Session>,
+    /// Kept only for a token that wants a login on each session, as NetHSM does.
+    pin_for_sessions: Mutex<Option<AuthPin>>,
 }
 
 /// The token's word that one more wrong PIN would not lock it.
@@ -34,9 +36,15 @@ impl Token {
     pub fn find(module: &Path, uri: &TokenUri) -> Result<Self, Fault> {
         let library = module::load(module)?;
         // A fault in someone else's slot is no reason to refuse ours.
+        let mut unreadable = String::new();
         let (mut selected, others): (Vec<_>, Vec<_>) = (library.get_slots_with_token()?)
             .into_iter()
-            .filter_map(|slot| describe(&library, slot).ok())
+            .filter_map(|slot| {
+                let note = |error| {
+                    unreadable += &format!("; the token in slot {slot} cannot be read: {error}")
+                };
+                describe(&library, slot).map_err(note).ok()
+            })
             .filter(|(_, info, _)| info.token_initialized())
             .partition(|(_, _, attributes)| uri.selects(attributes));
         if selected.len() > 1 {
@@ -46,10 +54,20 @@ impl Token {
         }
         let Some((slot, info, attributes)) = selected.pop() else {
             let tokens = list(others.iter().map(|(_, info, _)| info));
-            return Err(Fault::Broken(format!("no token matches {uri}; the module has {tokens}")));
+            return Err(Fault::Broken(format!(
+                "no token matches {uri}; the module has {tokens}{unreadable}"
+            )));
         };
         let login = Mutex::new(library.open_rw_session(slot)?);
-        Ok(Self { library, slot, info, attributes, idle: Mutex::default(), login })
+        Ok(Self {
+            library,
+            slot,
+            info,
+            attributes,
+            idle: Mutex::default(),
+            login,
+            pin_for_sessions: None.into(),
+        })
     }
 
     /// Refuses to use up a PIN's last attempt, which belongs to a person.
@@ -67,13 +85,18 @@ impl Token {
     }
 
     pub fn log_in(&self, _: SpareAttempt, pin: &Pin) -> Result<(), Fault> {
-        match self.login.lock().login(UserType::User, Some(&AuthPin::from(pin.expose()))) {
+        let pin = AuthPin::from(pin.expose());
+        match self.login.lock().login(UserType::User, Some(&pin)) {
             Err(Error::Pkcs11(RvError::UserAlreadyLoggedIn, _)) => Err(Fault::Misconfigured(
                 "this process is logged in to the token already, so the PIN cannot be checked"
                     .into(),
-            )),
-            result => Ok(result?),
+            ))?,
+            result => result?,
         }
+        let second = self.library.open_rw_session(self.slot);
+        let state = second.and_then(|session| Ok(session.get_session_info()?.session_state()));
+        *self.pin_for_sessions.lock() = matches!(state, Ok(SessionState::RwPublic)).then_some(pin);
+        Ok(())
     }
 
     pub fn with_session<T>(
@@ -81,11 +104,23 @@ impl Token {
         work: impl FnOnce(&Session) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let idle = self.idle.lock().pop();
-        let session = idle.map_or_else(|| self.library.open_rw_session(self.slot), Ok)?;
+        let session = idle.map_or_else(|| self.open_session(), Ok)?;
         // A failure may leave an operation active, so that session is closed instead.
         let result = work(&session)?;
         self.idle.lock().push(session);
         Ok(result)
+    }
+
+    fn open_session(&self) -> Result<Session, Fault> {
+        let session = self.library.open_rw_session(self.slot)?;
+        // After one failure the PIN is gone, so only a new worker, which keeps count, tries it again.
+        let mut kept = self.pin_for_sessions.lock();
+        if let Some(pin) = kept.take() {
+            let outcome = session.login(UserType::User, Some(&pin));
+            outcome.map_err(|error| Fault::Broken(format!("a session's login failed: {error}")))?;
+            *kept = Some(pin);
+        }
+        Ok(session)
     }
 
     /// Lets the module release what it holds on the device. No call may be in flight.

@@ -62,6 +62,7 @@ fn attempt<T>(token: &Token, work: impl FnOnce(&Session) -> Result<T, Fault>) ->
         | Fault::Ambiguous(why)
         | Fault::Exhausted(why)
         | Fault::Pin(why)
+        | Fault::NoKey(why)
         | Fault::Misconfigured(why)) = fault;
         why.split("; `kesbox hsm check`").next().unwrap_or_default().to_owned()
     })

@@ -1,0 +1,82 @@
+//! NSS's soft token, and imitations of what other vendors' sources show their libraries to do.
+
+use std::fs;
+use std::path::Path;
+
+use kesbox_harness::{Call, Gcm, Run, Token, tool};
+use kesbox_keystore::hsm::{HsmError, Mechanism, Worker};
+
+use crate::rig::{Rig, SECRET, assert_says, check_until};
+
+#[tokio::test]
+async fn nss_wraps_with_rsa_and_takes_the_oid_for_ed25519() {
+    let mut rig = Rig::new();
+    let (folder, pin_file) = (format!("sql:{}", rig.state.path().display()), rig.token.pin_file());
+    let mut certutil = tool("certutil");
+    certutil.args(["-N", "-d", &folder, "-f"]).arg(&pin_file).succeeds();
+    let prefix = Path::new(certutil.get_program()).ancestors().nth(2).unwrap();
+    let env = [("NSS_LIB_PARAMS".into(), format!("configdir='{folder}'"))].into();
+    rig.settings.worker =
+        Worker::Child { module: prefix.join("lib/libsoftokn3.so"), pin_file, env };
+    let uri = |label| format!("pkcs11:token=NSS%20Certificate%20DB;object={label}");
+
+    let aes = rig.start_on(&uri("aes"));
+    let capabilities = aes.capabilities().await.unwrap();
+    assert_eq!(capabilities.best_mechanism(), "rsa-oaep-sha256".parse().ok(), "{capabilities:#?}");
+    // Release 3.118 makes the Ed25519 key, and then refuses to sign with it.
+    let is_made = capabilities.ed25519.as_ref().err().is_none_or(|why| why.contains("C_Sign "));
+    assert!(capabilities.p256.is_ok() && is_made, "{capabilities:#?}");
+    aes.create_or_adopt_keys().await.unwrap();
+    assert_says(aes.wrap(SECRET, b"").await, "`kesbox hsm check` shows what it does");
+
+    rig.settings.key = uri("rsa").parse().unwrap();
+    let rig = rig.with_mechanism("rsa-oaep-sha256");
+    let record = rig.initialised().await.wrap(SECRET, b"name").await.unwrap();
+    assert_eq!(*rig.start().unwrap(&record, b"name").await.unwrap(), SECRET);
+}
+
+#[tokio::test]
+async fn a_key_made_after_the_worker_started_is_found_by_a_library_that_caches_its_list() {
+    let (rig, faults) = Rig::faulty();
+    faults.change(|faults| faults.lists_no_keys = true);
+    let early = rig.start();
+    assert_says(early.check().await, "the token has no secret key");
+    faults.change(|faults| faults.lists_no_keys = false);
+    rig.initialised().await;
+    check_until(&early, Result::is_ok).await;
+}
+
+#[tokio::test]
+async fn googles_code_for_a_bad_tag_is_not_taken_for_an_outage() {
+    let (rig, faults) = Rig::faulty();
+    let rig = rig.with_mechanism("aes-gcm-google");
+    faults.change(|faults| faults.gcm = Gcm::Google);
+    let (old, new) = (rig.initialised().await, rig.start_on(&Token::uri("wrap-2")));
+    new.create_or_adopt_keys().await.unwrap();
+    assert_eq!(new.opens(&old.new_canary().await.unwrap()).await, Ok(false));
+    let record = old.wrap(SECRET, b"one").await.unwrap();
+    assert_eq!(old.unwrap(&record, b"another").await, Err(HsmError::RecordRefused));
+    assert_eq!(old.counters().worker_starts, 1);
+}
+
+#[tokio::test]
+async fn a_token_that_wants_a_login_on_each_session_gets_one_and_a_wrong_pin_only_once() {
+    let (rig, faults) = Rig::faulty();
+    faults.change(|faults| faults.login_per_session = true);
+    let hsm = rig.initialised().await;
+    hsm.wrap(SECRET, b"").await.unwrap();
+    let listed = rig.pkcs11_tool("--login --list-objects --type secrkey");
+    assert!(listed.contains(&hex::encode("wrap-1")), "its ID is not its label: {listed}");
+
+    fs::write(rig.token.pin_file(), "wrong-pin").unwrap();
+    let logins = faults.count(Call::Login);
+    for _ in 0..2 {
+        assert!(matches!(rig.start().check().await, Err(HsmError::PinRejected(_))));
+    }
+    assert_eq!(faults.count(Call::Login), logins + 1);
+}
+
+#[test]
+fn cloudhsm_is_a_name_for_the_iv_that_the_token_writes_back() {
+    assert_eq!("aes-gcm-cloudhsm".parse::<Mechanism>(), "aes-gcm-token-iv".parse());
+}
