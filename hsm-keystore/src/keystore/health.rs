@@ -110,6 +110,7 @@ impl Keystore {
     /// Catches up with the store for a caller who is waiting, and so gives up at once on a store
     /// that is known not to answer.
     pub async fn confirm(&self) -> Result<()> {
+        self.inner.wipe_lapsed_keys();
         let latest = self.inner.health.lock().store.result.clone();
         match latest {
             Err(error) if error.is_outage() => Err(error),
