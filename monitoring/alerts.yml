@@ -82,6 +82,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} refuses many requests. Run kesbox audit show --status 403."}
+      - alert: KesboxKeyRotationOverdue
+        expr: kesbox_keys_overdue > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Keys have missed their scheduled rotation. Run kesbox status."}
       - alert: KesboxKeysInNoBackup
         expr: kesbox_versions_in_no_backup > 0
         for: 24h

@@ -23,6 +23,7 @@ pub use bundle::{
     BundleError, Candidate, Endorsement, Expected, MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE, Manifest,
     Succession, Unblock, UnverifiedBundle, VerifiedBundle,
 };
+pub use bundle::{DeletedVersion, KeyRule, Period, Purge};
 pub use compare::{Access, access_gained};
 pub use identity::{Digest, Identity, NotAHash};
 pub use operation::{Operation, Request};

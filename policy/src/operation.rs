@@ -55,6 +55,8 @@ operations! {
     KeyBulkDecrypt   "/v1/key/bulk/decrypt/"      As(&[KeyDecrypt]),
     KeyRewrap        "/v1/key/rewrap/"            As(&[KeyDecrypt, KeyEncrypt]),
     KeyRotate        "/v1/key/rotate/"            SpelledOut,
+    KeyRetire        "/v1/key/retire/"            SpelledOut,
+    KeyListDeleted   "/v1/key/deleted/"           SpelledOut,
     KeyRestore       "/v1/key/restore/"           SpelledOut,
     KeyPurge         "/v1/key/purge/"             SpelledOut,
     KeyVersions      "/v1/key/versions/"          SpelledOut,
@@ -90,7 +92,7 @@ impl Operation {
 
     /// Whether the argument is a listing prefix.
     pub const fn is_listing(self) -> bool {
-        matches!(self, Self::KeyList | Self::PolicyList | Self::IdentityList)
+        matches!(self, Self::KeyList | Self::KeyListDeleted | Self::PolicyList | Self::IdentityList)
     }
 
     /// Whether only a rule that begins with this operation's path grants it.

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
+use crate::bundle::{DeletedVersion, KeyRule, KeyRules, Manifest};
 use crate::identity::{Digest, Identity};
 use crate::operation::{Grant, Operation, Request};
 use crate::pattern::Globs;
@@ -33,7 +35,7 @@ struct Policies {
 enum Origin {
     NoValidBundle,
     Unsigned,
-    Bundle { digest: Digest, purge: Arc<BTreeSet<String>> },
+    Bundle { digest: Digest, keys: Arc<KeyRules> },
 }
 
 /// Proof that a request was allowed. Only [`Rules::check`] makes one.
@@ -172,24 +174,42 @@ impl Rules {
     }
 
     /// Whether a deleted key version may be destroyed. A signed bundle must name it.
-    pub fn may_purge(&self, version_id: &str) -> bool {
+    pub fn may_purge(&self, version: &DeletedVersion) -> bool {
         match &self.origin {
             Origin::NoValidBundle => false,
             Origin::Unsigned => true,
-            Origin::Bundle { purge, .. } => purge.contains(version_id),
+            Origin::Bundle { keys, .. } => keys.may_purge(version),
         }
+    }
+
+    /// Whether the bundle refuses to have this key deleted, or any of its versions retired.
+    pub fn protects(&self, key: &str) -> bool {
+        self.key_rules(key).any(|rule| rule.protect)
+    }
+
+    /// How old the bundle lets this key's current version get.
+    pub fn rotation_period(&self, key: &str) -> Option<Duration> {
+        self.key_rules(key).filter_map(|rule| Some(rule.rotate_every?.duration())).min()
+    }
+
+    fn key_rules(&self, key: &str) -> impl Iterator<Item = &KeyRule> {
+        let keys = match &self.origin {
+            Origin::Bundle { keys, .. } => Some(keys.matching(key)),
+            Origin::NoValidBundle | Origin::Unsigned => None,
+        };
+        keys.into_iter().flatten()
     }
 
     /// Marks these rules as a verified bundle's. Its root counts only if the node names it too.
     pub(crate) fn signed(
         &self,
         digest: Digest,
-        purge: BTreeSet<String>,
+        manifest: &Manifest,
         configured_root: Option<Identity>,
     ) -> Self {
         Self {
             root: self.root.filter(|&root| configured_root == Some(root)),
-            origin: Origin::Bundle { digest, purge: Arc::new(purge) },
+            origin: Origin::Bundle { digest, keys: KeyRules::of(manifest).into() },
             ..self.clone()
         }
     }

@@ -36,14 +36,16 @@ fn every_route_is_described_and_answers_as_described() {
         json!({"app": {"allow": ["/v1/status"], "deny": ["/v1/api"], "identities": [app]}});
     fleet.release(1, &own, policies.clone());
     let root = fleet.attach(&mut node).init().start().root_client();
-    for name in ["k", "doomed", "restored", "purged"] {
+    for name in ["k", "doomed", "restored", "purged", "retired"] {
         root.create_key(name);
     }
     root.delete("/v1/key/delete/restored").ok();
     root.delete("/v1/key/delete/purged").ok();
-    let version = &root.get("/v1/key/versions/purged").json()["versions"][0]["id"];
+    root.send(Method::POST, "/v1/key/rotate/retired", "").ok();
+    let purged = &root.get("/v1/key/versions/purged").json()["versions"][0];
+    let version = &purged["id"];
     let mut manifest = Fleet::manifest(2, &own);
-    manifest["purge"] = json!([version]);
+    manifest["purge"] = json!([{"key": "purged", "version": 1, "deletion": purged["deletion"]}]);
     let bundle = fs::read(fleet.signed(&manifest, policies).file).unwrap();
     let sealed = json!({"ciphertext": b64(root.generate("k", b"").ciphertext)});
 
@@ -57,6 +59,7 @@ fn every_route_is_described_and_answers_as_described() {
             "KeyCreate" => ("created", None),
             "KeyImport" => ("imported", Some(json!({"key": b64([7; 32]), "cipher": "AES256"}))),
             "KeyDelete" => ("doomed", None),
+            "KeyRetire" => ("retired", Some(json!({"versions": ["1"]}))),
             "KeyRestore" => ("restored", Some(json!({}))),
             "KeyPurge" => ("purged", Some(json!({"versions": [version]}))),
             "KeyDecrypt" | "KeyRewrap" => ("k", Some(sealed.clone())),

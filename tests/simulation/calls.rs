@@ -19,7 +19,9 @@ pub enum Ask {
     Decrypt(String, DataKey),
     Create(String),
     Import(String),
+    Rewrap(String, DataKey),
     Rotate(String),
+    Retire(String, u32),
     Delete(String),
     Restore(String),
     Versions(String),
@@ -34,6 +36,8 @@ pub enum Answer {
     Done,
     DataKey(DataKey),
     Plaintext(Vec<u8>),
+    /// The number of the version that encrypts after a change.
+    Current(u32),
     Versions(Vec<VersionInfo>),
     Block(Block),
 }
@@ -42,6 +46,7 @@ pub enum Answer {
 pub struct DataKey {
     pub plaintext: Vec<u8>,
     ciphertext: Vec<u8>,
+    pub version: u32,
 }
 
 #[derive(Debug)]
@@ -118,22 +123,41 @@ impl Event {
             (Allowed::KeyGenerate(pass), _) => {
                 let mut key = DataKey::default();
                 let take = |plaintext: &[u8; 32], ciphertext: &[u8]| {
-                    key = DataKey { plaintext: plaintext.into(), ciphertext: ciphertext.into() };
+                    (key.plaintext, key.ciphertext) = (plaintext.into(), ciphertext.into());
                 };
-                return pass.generate(b"", take).await.map(|()| Answer::DataKey(key));
+                pass.generate(b"", take).await?;
+                return Ok(Answer::DataKey(DataKey {
+                    version: exchange.key_version().unwrap(),
+                    ..key
+                }));
+            }
+            (Allowed::KeyRewrap(pass), Ask::Rewrap(_, key)) => {
+                let ciphertext = pass.rewrap(&key.ciphertext, b"").await?;
+                let version = exchange.key_version().unwrap();
+                return Ok(Answer::DataKey(DataKey { ciphertext, version, ..key.clone() }));
             }
             (Allowed::KeyDecrypt(pass), Ask::Decrypt(_, key)) => {
                 return pass.decrypt(&key.ciphertext, b"").await.map(Answer::Plaintext);
             }
-            (Allowed::KeyVersions(pass), _) => return pass.versions().await.map(Answer::Versions),
+            (Allowed::KeyVersions(pass), _) => {
+                let versions = pass.versions().await?.into_iter();
+                return Ok(Answer::Versions(versions.map(|version| version.info).collect()));
+            }
             (Allowed::IdentityBlock(pass), _) => {
                 return pass.block(true).await.map(|blocked| Answer::Block(blocked.block));
             }
             (Allowed::KeyCreate(pass), _) => pass.create().await?,
             (Allowed::KeyImport(pass), _) => pass.import(Cipher::ChaCha20, &rand::random()).await?,
-            (Allowed::KeyRotate(pass), _) => drop(pass.rotate().await?),
+            (Allowed::KeyRotate(pass), _) => {
+                return Ok(Answer::Current(pass.rotate().await?.key.current.number));
+            }
+            (Allowed::KeyRetire(pass), Ask::Retire(_, number)) => {
+                drop(pass.retire(&[number.to_string()]).await?)
+            }
             (Allowed::KeyDelete(pass), _) => pass.delete().await?,
-            (Allowed::KeyRestore(pass), _) => drop(pass.restore(&[]).await?),
+            (Allowed::KeyRestore(pass), _) => {
+                return Ok(Answer::Current(pass.restore(&[]).await?.key.current.number));
+            }
             (Allowed::KeyPurge(pass), Ask::Purge(_, ids)) => drop(pass.purge(ids).await?),
             (Allowed::Ready(pass), _) => pass.readiness().await?,
             (Allowed::BundlePush(pass), Ask::Push(release)) => {
@@ -174,6 +198,8 @@ impl Ask {
             Self::Create(name) => (Operation::KeyCreate, name),
             Self::Import(name) => (Operation::KeyImport, name),
             Self::Rotate(name) => (Operation::KeyRotate, name),
+            Self::Rewrap(name, _) => (Operation::KeyRewrap, name),
+            Self::Retire(name, _) => (Operation::KeyRetire, name),
             Self::Delete(name) => (Operation::KeyDelete, name),
             Self::Restore(name) => (Operation::KeyRestore, name),
             Self::Versions(name) => (Operation::KeyVersions, name),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kesbox_keystore::Moment;
 use kesbox_keystore::simulation::Condition::{self, *};
-use kesbox_policy::{Identity, Unblock};
+use kesbox_policy::{DeletedVersion, Identity, Purge, Unblock};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -111,6 +111,7 @@ impl History {
                     _ => None,
                 });
                 let ask = match known.filter(|_| self.random.random()) {
+                    Some(key) if self.random.random_ratio(1, 4) => Ask::Rewrap(name, key),
                     Some(key) => Ask::Decrypt(name, key),
                     None => Ask::Generate(name),
                 };
@@ -127,7 +128,10 @@ impl History {
         if self.random.random_ratio(1, 6) {
             return self.purge(node, name);
         }
-        let ask = self.one_of(&asks)(name);
+        let ask = match self.random.random_ratio(1, 6) {
+            true => Ask::Retire(name, self.random.random_range(1..4)),
+            false => self.one_of(&asks)(name),
+        };
         self.send(node, who, ask, Duration::ZERO);
     }
 
@@ -138,13 +142,20 @@ impl History {
             return;
         };
         let deleted = versions.iter().filter(|version| version.deleted.is_some());
-        let ids: Vec<_> = deleted.map(|version| version.id.to_string()).collect();
+        let numbers: Vec<_> = deleted.clone().map(|version| version.number.to_string()).collect();
         if self.random.random_ratio(2, 3) {
             let mut release = self.release(&APPS);
-            release.manifest.purge.extend(ids.clone());
+            release.manifest.purge.extend(deleted.map(|version| {
+                let deletion = version.deleted.as_ref().unwrap().id().to_string();
+                Purge::Version(DeletedVersion {
+                    key: name.clone(),
+                    version: version.number,
+                    deletion,
+                })
+            }));
             self.wait_for(node, Ask::push(release));
         }
-        self.send(node, ADMIN, Ask::Purge(name, ids), Duration::ZERO);
+        self.send(node, ADMIN, Ask::Purge(name, numbers), Duration::ZERO);
     }
 
     fn change_rules(&mut self) {
@@ -289,7 +300,8 @@ impl History {
         let events = self.world.events.clone();
         let mut checks = Vec::new();
         for event in events.iter().filter(|event| !may_be_purged(&events, event)) {
-            if let (Ask::Generate(name), Some(Answer::DataKey(key))) = (&event.ask, event.answer())
+            if let (Ask::Generate(name) | Ask::Rewrap(name, _), Some(Answer::DataKey(key))) =
+                (&event.ask, event.answer())
             {
                 let (node, ask) = (self.node(), Ask::Decrypt(name.clone(), key.clone()));
                 checks.push((event, self.world.send(node, ADMIN, ask, Duration::ZERO)));

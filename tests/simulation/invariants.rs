@@ -6,6 +6,7 @@ use std::time::Duration;
 use kesbox_keystore::Moment;
 use kesbox_keystore::simulation::Condition::{Down, Full, Hung, ReadOnly};
 use kesbox_keystore::simulation::{Cable, Hardware};
+use kesbox_policy::Purge;
 
 use super::calls::{Answer, Ask, Event};
 use super::signers::Signed;
@@ -18,6 +19,8 @@ pub enum Breach {
     StaleRules,
     StaleBlock,
     StaleKey,
+    /// A version encrypted after another had taken its place.
+    Superseded,
     /// `key does not exist` of a live key, upon which MinIO would make another.
     FalseAbsence,
     LostData,
@@ -56,10 +59,18 @@ pub fn judge(events: &[Rc<Event>]) -> Findings {
         }
         let Some(answer) = event.answer() else { continue };
         // A change is checked against the store as it commits, so it has no lease's grace.
-        let is_use = matches!(event.ask, Ask::Generate(_) | Ask::Decrypt(..));
+        let is_use = matches!(event.ask, Ask::Generate(_) | Ask::Decrypt(..) | Ask::Rewrap(..));
         let grace = if is_use { LEASE } else { Duration::ZERO };
         if is_use {
             report(Breach::StaleKey, standing(events, event, LEASE, deletes, makes_live));
+        }
+        if let Answer::DataKey(made) = answer {
+            let supersedes = |other: &Event| {
+                on_key(other)
+                    && matches!(other.answer(), Some(Answer::Current(it)) if *it > made.version)
+            };
+            let grace = if matches!(event.ask, Ask::Rewrap(..)) { Duration::ZERO } else { LEASE };
+            report(Breach::Superseded, standing(events, event, grace, supersedes, |_| false));
         }
         if key.is_some() && who != ADMIN {
             let [revokes, grants] = [false, true]
@@ -75,8 +86,8 @@ pub fn judge(events: &[Rc<Event>]) -> Findings {
         }
         let is_unsigned = match &event.ask {
             Ask::Push(release) => release.signed == Signed::ByOne,
-            Ask::Purge(_, ids) => {
-                !ids.iter().all(|id| events.iter().any(|push| signs_for(push, id)))
+            Ask::Purge(name, ids) => {
+                !ids.iter().all(|id| events.iter().any(|push| signs_for(push, name, id)))
             }
             _ => false,
         };
@@ -139,9 +150,10 @@ fn standing<'a>(
     done.find(|other| end_of(other) + grace_after(other) < event.start).map(|other| &**other)
 }
 
-fn signs_for(push: &Event, id: &str) -> bool {
+fn signs_for(push: &Event, key: &str, number: &str) -> bool {
+    let names_it = |entry: &Purge| matches!(entry, Purge::Version(it) if it.key == key && it.version.to_string() == number);
     matches!(&push.ask, Ask::Push(release)
-        if release.signed != Signed::ByOne && format!("{:?}", release.manifest.purge).contains(id))
+        if release.signed != Signed::ByOne && release.manifest.purge.iter().any(names_it))
 }
 
 fn end_of(event: &Event) -> Moment {

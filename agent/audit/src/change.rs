@@ -13,6 +13,7 @@ pub enum Action {
     KeyCreate,
     KeyImport,
     KeyRotate,
+    KeyRetire,
     KeyDelete,
     KeyRestore,
     KeyPurge,

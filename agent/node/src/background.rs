@@ -59,7 +59,7 @@ pub fn follow_rules(node: &Node) -> JoinHandle<()> {
 }
 
 /// Never returns.
-pub async fn run(node: &Node) {
+pub async fn run(node: &Arc<Node>) {
     let watchdog = async {
         let Some(period) = sd_notify::watchdog_enabled() else { return };
         loop {
@@ -73,7 +73,13 @@ pub async fn run(node: &Node) {
             warn_of_expiry(node);
         }
     };
-    tokio::join!(watchdog, warnings, report_readiness(node));
+    tokio::join!(
+        watchdog,
+        warnings,
+        report_readiness(node),
+        node.watch_keys(),
+        node.keep_saving_uses()
+    );
 }
 
 /// Tells the log and systemd of each change, from what the node's own checks have found.
@@ -115,7 +121,7 @@ async fn create_declared(node: Arc<Node>, names: BTreeSet<String>, owner: Option
 
 async fn create_if_new(node: &Arc<Node>, name: &str, owner: Option<String>) -> Result<()> {
     let change = Change::new(Action::KeyCreate).key(name).with("declared", true);
-    let create = async |keys: Keystore| keys.create(name, owner).await;
+    let create = async |keys: Keystore| keys.create_once(name, owner).await.map(drop);
     match node.clone().change_key(change, None, create).await.0 {
         Err(Failure::Key(KeyError::AlreadyExists)) => Ok(()),
         created => created,

@@ -76,6 +76,7 @@ impl Node {
                 last_backup: keys.last_backup,
                 recovery_key: keys.recovery.map(|recovery| recovery.fingerprint().to_string()),
             },
+            keys: self.key_watch.status(),
             disks,
             bundles: self.rule_source.report().status().cloned(),
             audit: self.audit.status(),

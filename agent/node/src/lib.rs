@@ -10,6 +10,7 @@ pub mod gate;
 mod health;
 pub mod hsms;
 mod key_change;
+mod key_watch;
 mod node;
 pub mod reload;
 pub mod request_metrics;

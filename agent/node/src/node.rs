@@ -15,6 +15,7 @@ use super::hsms::Hsms;
 use super::request_metrics::RequestMetrics;
 use crate::config::{ApiSettings, Config};
 use crate::disks::Disks;
+use crate::key_watch::KeyWatch;
 use crate::rules::{Plan, RuleSource};
 use crate::shares::Shares;
 use crate::tls::Acceptor;
@@ -30,6 +31,7 @@ pub struct Node {
     pub(crate) reload_fault: parking_lot::Mutex<Option<String>>,
     pub(crate) hsms: Hsms,
     pub(crate) keystore: Keystore,
+    pub(crate) key_watch: KeyWatch,
     pub(crate) audit: AuditLog,
     pub(crate) metrics: RequestMetrics,
     pub(crate) shares: Shares,
@@ -77,6 +79,7 @@ impl Node {
             reload_fault: None.into(),
             hsms,
             keystore,
+            key_watch: KeyWatch::default(),
             audit,
             metrics: RequestMetrics::new(std::thread::available_parallelism()?.get()),
             shares: Shares::default(),
@@ -101,6 +104,7 @@ impl Node {
 
     /// Writes the last audit records. Call it once no request is left.
     pub async fn close(&self) -> Result<()> {
+        self.save_last_uses().await;
         self.audit.shutdown().await
     }
 }

@@ -12,6 +12,7 @@ use kesbox_policy::{
     BundleError, Candidate, Identity, MAX_POLICIES, MAX_UNPACKED_SIZE, Manifest, PolicySource,
     Quoted, Unblock,
 };
+use kesbox_policy::{DeletedVersion, KeyRule, Purge};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -68,6 +69,10 @@ pub fn build_at_commit(folder: &Path, source_commit: Option<&str>) -> Result<Bui
         let warning = format!("root {root} is not 64 hexadecimal digits, so nobody is root");
         warnings.push(place(&manifest_path, Some("root:"), warning));
     }
+    if manifest.purge.iter().any(|entry| matches!(entry, Purge::Bare(_))) {
+        let warning = "an ID alone permits no purge; `kesbox key versions NAME` prints the entries";
+        warnings.push(place(&manifest_path, Some("purge:"), warning));
+    }
     for policy in rules.policies() {
         for warning in policy.warnings() {
             let text = (warnings.len() < PLACED_WARNINGS).then(|| warning.text());
@@ -112,7 +117,8 @@ struct ManifestSource {
     root: String,
     source_commit: Option<String>,
     framework_refs: Option<Vec<String>>,
-    purge: Option<Vec<String>>,
+    keys: Option<Vec<KeyRule>>,
+    purge: Option<Vec<Purge>>,
     unblock: Option<Vec<Unblock>>,
 }
 
@@ -123,6 +129,12 @@ impl ManifestSource {
         let each = |list: Option<Vec<String>>, spell: &dyn Fn(&str) -> String| -> BTreeSet<_> {
             list.iter().flatten().map(|item| spell(item)).collect()
         };
+        let purge = self.purge.into_iter().flatten().map(|entry| match entry {
+            Purge::Version(it) => {
+                Purge::Version(DeletedVersion { deletion: id(&it.deletion), ..it })
+            }
+            Purge::Bare(bare) => Purge::Bare(id(&bare)),
+        });
         let unblock = self.unblock.into_iter().flatten();
         Manifest {
             format: self.format.unwrap_or(Manifest::FORMAT),
@@ -135,7 +147,8 @@ impl ManifestSource {
             root: self.root.parse().map_or(text(&self.root), |root: Identity| root.to_string()),
             source_commit: source_commit.or(self.source_commit.as_deref()).map(text),
             framework_refs: each(self.framework_refs, &text),
-            purge: each(self.purge, &id),
+            keys: self.keys.into_iter().flatten().collect(),
+            purge: purge.collect(),
             unblock: unblock.map(|entry| Unblock { block: id(&entry.block), ..entry }).collect(),
         }
     }

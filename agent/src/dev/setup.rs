@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use kesbox_policy::{Manifest, PolicySource};
+use kesbox_policy::{KeyRule, Manifest, PolicySource};
 
 use super::{CERTIFICATE, CONFIG, FINISHED, MINIO_KEY, ROOT_KEY, SOFTHSM_CONFIG, shell_word};
 use crate::bundles::{read_bundle, sources};
@@ -91,7 +91,7 @@ impl Setup<'_> {
             labels: [(identity, "MinIO".into())].into(),
             ..PolicySource::default()
         };
-        let manifest = Manifest::new(
+        let mut manifest = Manifest::new(
             "dev",
             1,
             Timestamp::now(),
@@ -99,6 +99,12 @@ impl Setup<'_> {
             "first-bundle",
             Some(root.identity()),
         );
+        // MinIO's users and settings stay for good under the version that first encrypted them.
+        manifest.keys.insert(KeyRule {
+            pattern: "minio-default".into(),
+            rotate_every: None,
+            protect: true,
+        });
         let policies = BTreeMap::from([("minio".to_owned(), policy)]);
         sources::write(&self.0.join("policy-sources"), &manifest, &policies)?;
         self.kesbox(BUILD)?;

@@ -24,11 +24,16 @@ impl Keystore {
 
     /// Every change that a client can ask for commits through here.
     pub(super) async fn commit_approved(&self, view: &View, write: &Write) -> Result<bool> {
-        if let Some(approver) = &self.approver
-            && !approver.approves(view.generation).await
-        {
-            return Err(KeyError::NotApproved);
-        }
+        self.seek_approval(view).await?;
         self.inner.commit(view, write).await
+    }
+
+    pub(super) async fn seek_approval(&self, view: &View) -> Result<()> {
+        match &self.approver {
+            Some(approver) if !approver.approves(view.generation).await => {
+                Err(KeyError::NotApproved)
+            }
+            _ => Ok(()),
+        }
     }
 }

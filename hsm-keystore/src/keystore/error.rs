@@ -1,6 +1,6 @@
 //! Why an operation on the key store failed.
 
-use super::format::MOST_VERSIONS;
+use super::format::{MOST_DELETED, MOST_VERSIONS};
 use crate::hsm::HsmError;
 use crate::store::StoreError;
 
@@ -21,6 +21,14 @@ pub enum KeyError {
     NothingDeleted,
     #[error("key has reached the limit of {MOST_VERSIONS} versions, deleted ones included")]
     TooManyVersions,
+    #[error("key has {MOST_DELETED} deleted versions or more; purge some before deleting it again")]
+    TooManyDeleted,
+    #[error(
+        "key has deleted versions, so nothing can be imported under its name; restore or purge them"
+    )]
+    HasDeletedVersions,
+    #[error("retiring these versions would change the key's HMAC key")]
+    WouldChangeHmac,
     /// Nothing was written.
     #[error("someone else changed it at the same time; try again")]
     Conflict,

@@ -197,7 +197,7 @@ impl Inner {
     }
 
     /// The next page of the journal. `None` if the store's history is not the one up to `position`.
-    async fn entries_after(
+    pub(super) async fn entries_after(
         &self,
         auth: &Authenticator,
         position: Position,

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use zeroize::Zeroizing;
 
 use super::error::{KeyError, Result};
-use super::format::{Id, VersionInfo};
+use super::format::{Id, Record, VersionInfo};
+use super::usage::LastUse;
 use crate::crypto::{Ciphertext, DATA_KEY, HmacKey, MasterKey};
 
 /// The live versions of one name.
@@ -13,9 +14,15 @@ use crate::crypto::{Ciphertext, DATA_KEY, HmacKey, MasterKey};
 pub struct Key {
     /// The edit of the record that it was made from.
     pub(super) edit: Id,
-    current: Arc<Version>,
+    current: Live,
     /// Oldest first, the current one included.
-    versions: Vec<Arc<Version>>,
+    versions: Vec<Live>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Live {
+    pub version: Arc<Version>,
+    pub last_use: Arc<LastUse>,
 }
 
 #[derive(Debug)]
@@ -27,44 +34,58 @@ pub struct Version {
 }
 
 impl Key {
-    /// Appends the ciphertext to `out`.
-    pub fn seal(&self, plaintext: &[u8], context: &[u8], out: &mut Vec<u8>) {
-        self.current.master.seal(plaintext, context, out);
+    /// Appends the ciphertext to `out`, and returns the number of the version that made it.
+    pub fn seal(&self, plaintext: &[u8], context: &[u8], out: &mut Vec<u8>) -> u32 {
+        self.current.version.master.seal(plaintext, context, out);
+        self.current.used()
     }
 
-    /// See [`MasterKey::generate_each`].
+    /// See [`MasterKey::generate_each`]. Returns the version's number.
     pub fn generate_each<'a>(
         &self,
         contexts: impl ExactSizeIterator<Item = &'a [u8]>,
         take: impl FnMut(&[u8; DATA_KEY], &[u8]),
-    ) {
-        self.current.master.generate_each(contexts, take);
+    ) -> u32 {
+        self.current.version.master.generate_each(contexts, take);
+        self.current.used()
     }
 
+    /// Under the oldest HMAC key, so that neither a rotation nor a mistaken delete and create
+    /// changes an HMAC.
     pub fn hmac(&self, message: &[u8]) -> Result<[u8; 32]> {
-        self.hmac_key().map(|key| key.sign(message)).ok_or(KeyError::NoHmacKey)
+        let key = self.versions.iter().find_map(|live| live.version.hmac.as_ref());
+        key.map(|key| key.sign(message)).ok_or(KeyError::NoHmacKey)
     }
 
-    pub(super) fn new(edit: Id, current: Id, versions: Vec<Arc<Version>>) -> Result<Self> {
-        let current = versions.iter().find(|version| version.info.id == current);
-        Ok(Self { edit, current: current.ok_or(KeyError::NotFound)?.clone(), versions })
+    pub(super) fn new(record: &Record, versions: Vec<Live>) -> Result<Self> {
+        let id = record.current().map(|current| current.id);
+        let current = versions.iter().find(|live| Some(live.version.info.id) == id);
+        Ok(Self {
+            edit: record.edit.id,
+            current: current.ok_or(KeyError::NotFound)?.clone(),
+            versions,
+        })
     }
 
-    /// Appends the plaintext to `out`, if any live version opens the ciphertext.
-    pub fn open(&self, ciphertext: &Ciphertext, context: &[u8], out: &mut Vec<u8>) -> bool {
-        let masters = || self.versions.iter().rev().map(|version| &version.master);
-        let hinted = masters().filter(|master| master.is_hinted_by(ciphertext));
-        let others = masters().filter(|master| !master.is_hinted_by(ciphertext));
-        hinted.chain(others).any(|master| master.open(ciphertext, context, out).is_ok())
-    }
-
-    /// The oldest, so that neither a rotation nor a mistaken delete and create changes an HMAC.
-    pub(super) fn hmac_key(&self) -> Option<&HmacKey> {
-        self.versions.iter().find_map(|version| version.hmac.as_ref())
+    /// Appends the plaintext to `out`, and returns the number of the live version that opened it.
+    pub fn open(&self, ciphertext: &Ciphertext, context: &[u8], out: &mut Vec<u8>) -> Option<u32> {
+        let is_hinted = |live: &&Live| live.version.master.is_hinted_by(ciphertext);
+        let newest_first = || self.versions.iter().rev();
+        let mut all =
+            newest_first().filter(is_hinted).chain(newest_first().filter(|it| !is_hinted(it)));
+        all.find(|live| live.version.master.open(ciphertext, context, out).is_ok()).map(Live::used)
     }
 
     pub(super) fn version(&self, id: Id) -> Option<Arc<Version>> {
-        self.versions.iter().find(|version| version.info.id == id).cloned()
+        self.versions.iter().map(|live| &live.version).find(|it| it.info.id == id).cloned()
+    }
+}
+
+impl Live {
+    #[inline]
+    fn used(&self) -> u32 {
+        self.last_use.note();
+        self.version.info.number
     }
 }
 

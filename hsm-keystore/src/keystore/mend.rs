@@ -1,10 +1,9 @@
 //! Putting back single records and documents that are damaged or lost.
 
-use super::access::{Attempts, Found, Write};
+use super::access::{Attempts, Write};
 use super::error::Result;
-use super::format::{Digest, Edit, Subject, path};
+use super::format::{Digest, Edit, Subject};
 use super::{Backup, Finding, Keystore};
-use crate::store::Transaction;
 
 impl Keystore {
     /// Mends one finding from a backup or, for a document, from any of `copies` that is the very
@@ -44,7 +43,7 @@ impl Keystore {
             }
             let seen = self.inner.seen.edits(&[Subject::Key(name.into())]).await?;
             if seen != [Some(record.edit)] {
-                self.set_aside(&found).await?;
+                self.inner.set_aside(&found).await?;
             }
             let mut write = Write::default();
             write.put(&view, &found, &record);
@@ -53,16 +52,6 @@ impl Keystore {
             }
             attempts.again()?;
         }
-    }
-
-    /// A record with one wrong bit may hold the only copy of versions that the backup lacks.
-    async fn set_aside(&self, found: &Found) -> Result<()> {
-        for (shelf, value) in path::shelves(&found.name).iter().zip(&found.shelves) {
-            let Some(value) = value else { continue };
-            let write = vec![(path::replaced(shelf, value), Some(value.clone()))];
-            self.inner.store.commit(Transaction { expect: Vec::new(), write }).await?;
-        }
-        Ok(())
     }
 
     /// The header's digest decides, so the copies need not be trusted.

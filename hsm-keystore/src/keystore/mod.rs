@@ -19,12 +19,15 @@ mod lifecycle;
 mod lost_header;
 mod mend;
 mod migrate;
+mod overview;
+mod replaced;
 mod reread;
 mod rewrap;
 mod seen;
 mod setup;
 mod survey;
 mod unseal;
+mod usage;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -33,6 +36,7 @@ use arc_swap::ArcSwapOption;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::DropGuard;
+use zeroize::Zeroizing;
 
 pub use approval::Approver;
 pub use backup::Backup;
@@ -45,6 +49,7 @@ pub use health::{Counters, Status};
 pub use key::{Key, Version};
 pub use lost_header::LostHeader;
 pub use migrate::Moved;
+pub use overview::ChangedKeys;
 pub use rewrap::{Progress, Rewrapped};
 pub use survey::{Finding, Survey};
 pub use unseal::Unsealed;
@@ -68,6 +73,7 @@ struct Inner {
     seen: seen::SeenLog,
     keyring: Keyring,
     cache: Arc<Cache>,
+    usage: usage::Usage,
     runtime: Handle,
     /// `None` until the HSM has given up the store key.
     view: ArcSwapOption<follow::View>,
@@ -102,7 +108,15 @@ impl Keystore {
         }
     }
 
-    /// Appends the plaintext to `out`.
+    /// The key as the store has it now, whatever is left of the lease. Callers that come together
+    /// share one read.
+    pub async fn current_key(&self, name: &str) -> Result<Arc<Key>> {
+        self.confirm().await?;
+        self.inner.view()?.tip()?;
+        self.key(name).await
+    }
+
+    /// Appends the plaintext to `out`, and returns the number of the version that opened it.
     #[inline]
     pub async fn decrypt(
         &self,
@@ -110,34 +124,41 @@ impl Keystore {
         ciphertext: &[u8],
         context: &[u8],
         out: &mut Vec<u8>,
-    ) -> Result<()> {
+    ) -> Result<u32> {
         let ciphertext = Ciphertext::parse(ciphertext);
         let open = |key: &Key, out: &mut Vec<u8>| {
-            ciphertext.as_ref().is_ok_and(|ciphertext| key.open(ciphertext, context, out))
+            ciphertext.as_ref().ok().and_then(|ciphertext| key.open(ciphertext, context, out))
         };
-        let (is_open, tried) = self.with_key(name, |key| (open(key, out), key.edit)).await?;
-        if is_open {
-            return Ok(());
+        let (opened, tried) = self.with_key(name, |key| (open(key, out), key.edit)).await?;
+        if let Some(number) = opened {
+            return Ok(number);
         }
         let ciphertext = ciphertext.map_err(|_| KeyError::NotAuthentic)?;
-        Box::pin(self.open_under_newer(name, tried, &ciphertext, context, out)).await.map(drop)
+        Ok(Box::pin(self.open_under_newer(name, tried, &ciphertext, context, out)).await?.1)
     }
 
-    /// Hands `take` the plaintext of each ciphertext and context, and stops at the first that fails.
+    /// Hands `take` the plaintext and the version's number for each ciphertext and context, and
+    /// stops at the first that fails.
     pub async fn decrypt_each<'a>(
         &self,
         name: &str,
         items: impl Iterator<Item = (&'a [u8], &'a [u8])>,
-        mut take: impl FnMut(&[u8]),
+        mut take: impl FnMut(&[u8], u32),
     ) -> Result<()> {
-        let (mut key, mut out) = (self.key(name).await?, Vec::new());
+        let (mut key, mut out) = (self.key(name).await?, Zeroizing::new(Vec::new()));
         for (ciphertext, context) in items {
             let ciphertext = Ciphertext::parse(ciphertext).map_err(|_| KeyError::NotAuthentic)?;
             out.clear();
-            if !key.open(&ciphertext, context, &mut out) {
-                key = self.open_under_newer(name, key.edit, &ciphertext, context, &mut out).await?;
+            let number;
+            match key.open(&ciphertext, context, &mut out) {
+                Some(opened) => number = opened,
+                None => {
+                    (key, number) = self
+                        .open_under_newer(name, key.edit, &ciphertext, context, &mut out)
+                        .await?;
+                }
             }
-            take(&out);
+            take(&out, number);
         }
         Ok(())
     }
@@ -151,10 +172,10 @@ impl Keystore {
         ciphertext: &Ciphertext<'_>,
         context: &[u8],
         out: &mut Vec<u8>,
-    ) -> Result<Arc<Key>> {
+    ) -> Result<(Arc<Key>, u32)> {
         let latest = self.inner.reload(name).await?;
-        let is_open = latest.edit != tried && latest.open(ciphertext, context, out);
-        is_open.then_some(latest).ok_or(KeyError::NotAuthentic)
+        let opened = (latest.edit != tried).then(|| latest.open(ciphertext, context, out));
+        Ok((latest, opened.flatten().ok_or(KeyError::NotAuthentic)?))
     }
 }
 
@@ -196,20 +217,21 @@ impl Inner {
         record: &format::Record,
         cached: Option<Arc<Key>>,
     ) -> Result<Arc<Key>> {
-        let current = record.current().ok_or(KeyError::NotFound)?.id;
+        record.current().ok_or(KeyError::NotFound)?;
         if let Some(same) = cached.as_ref().filter(|key| key.edit == record.edit.id) {
             return Ok(same.clone());
         }
         let versions = record.live().map(|stored| {
             let known = cached.as_ref().and_then(|key| key.version(stored.info.id));
             async move {
-                match known {
-                    Some(version) => Ok(version),
-                    None => self.keyring.reveal(header, name, stored).await.map(Arc::new),
-                }
+                let version = match known {
+                    Some(version) => version,
+                    None => self.keyring.reveal(header, name, stored).await?.into(),
+                };
+                Ok(key::Live { version, last_use: self.usage.of(name, stored.info.id) })
             }
         });
         let versions: Vec<_> = versions.collect();
-        Key::new(record.edit.id, current, overlapped(versions).await?).map(Arc::new)
+        Key::new(record, overlapped(versions).await?).map(Arc::new)
     }
 }

@@ -117,6 +117,7 @@ impl Keystore {
             seen,
             keyring: Keyring::new(hsms),
             cache: Cache::new().into(),
+            usage: Default::default(),
             runtime: Handle::current(),
             view: None.into(),
             follower: Follower::new(mark).into(),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{BundleError, parse_json};
+use super::{BundleError, KeyRule, Purge, parse_json};
 use crate::identity::Identity;
 use crate::text::{MAX_TEXT_LENGTH, Quoted, is_plain_text, is_valid_name};
 
@@ -31,9 +31,11 @@ pub struct Manifest {
     pub source_commit: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub framework_refs: BTreeSet<String>,
-    /// The IDs of deleted key versions that may be destroyed.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub purge: BTreeSet<String>,
+    pub keys: BTreeSet<KeyRule>,
+    /// The deleted key versions that may be destroyed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub purge: BTreeSet<Purge>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unblock: BTreeSet<Unblock>,
 }
@@ -76,6 +78,7 @@ impl Manifest {
             root: root.map_or_else(|| "disabled".to_owned(), |root| root.to_string()),
             source_commit: None,
             framework_refs: BTreeSet::new(),
+            keys: BTreeSet::new(),
             purge: BTreeSet::new(),
             unblock: BTreeSet::new(),
         }
@@ -116,11 +119,16 @@ impl Manifest {
         if self.version == 0 {
             return refuse("version", "must be at least 1".to_owned());
         }
+        KeyRule::check_all(&self.keys).or_else(|reason| refuse("keys", reason))?;
+        self.purge.iter().try_for_each(Purge::check).or_else(|reason| refuse("purge", reason))?;
         let texts = [("author", &self.author), ("ticket", &self.ticket), ("root", &self.root)]
             .into_iter()
             .chain(self.source_commit.iter().map(|text| ("source_commit", text)))
             .chain(self.framework_refs.iter().map(|text| ("framework_refs", text)))
-            .chain(self.purge.iter().map(|text| ("purge", text)))
+            .chain(self.purge.iter().filter_map(|entry| match entry {
+                Purge::Bare(text) => Some(("purge", text)),
+                Purge::Version(_) => None,
+            }))
             .chain(self.unblock.iter().map(|unblock| ("unblock", &unblock.block)));
         for (field, text) in texts {
             if text.trim().is_empty() || !is_plain_text(text) {

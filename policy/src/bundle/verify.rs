@@ -156,7 +156,7 @@ impl VerifiedBundle {
     /// A bundle of another kind grants nothing.
     pub fn rules(&self, configured_root: Option<Identity>) -> Rules {
         self.rules.as_ref().map_or_else(Rules::refuse_all, |rules| {
-            rules.signed(*self.digest(), self.manifest().purge.clone(), configured_root)
+            rules.signed(*self.digest(), self.manifest(), configured_root)
         })
     }
 }

@@ -49,6 +49,8 @@ fn reference_allows((allow, deny): &Lists, path: &str) -> bool {
     };
     let ours = [
         "key/rotate",
+        "key/retire",
+        "key/deleted",
         "key/restore",
         "key/purge",
         "key/versions",

@@ -4,8 +4,10 @@ use kesbox_policy::*;
 
 use crate::support::*;
 
-const OURS: [&str; 10] = [
+const OURS: [&str; 12] = [
     "/v1/key/rotate/k",
+    "/v1/key/retire/k",
+    "/v1/key/deleted/k",
     "/v1/key/restore/k",
     "/v1/key/purge/k",
     "/v1/key/versions/k",

@@ -1,6 +1,7 @@
 //! Dual control: who must have signed, what for, and in which order bundles may come.
 
 use kesbox_policy::*;
+use kesbox_policy::{DeletedVersion, Purge};
 use serde_json::json;
 
 use crate::archives::entries;
@@ -25,7 +26,8 @@ fn primary_fault(fault: SignatureFault) -> BundleError {
 #[test]
 fn two_signatures_make_rules_that_name_their_bundle() {
     let mut manifest = manifest(1);
-    manifest.purge.insert("00ff".into());
+    let doomed = DeletedVersion { key: "k".into(), version: 2, deletion: "0f".repeat(16) };
+    manifest.purge.extend([Purge::Version(doomed.clone()), Purge::Bare("1f".repeat(16))]);
     let verified = trust().verify(&signed(candidate(&manifest)), PROD).unwrap();
     trust().reverify(&verified).unwrap();
     let signers = verified.attestations().each_ref().map(ToString::to_string);
@@ -34,7 +36,14 @@ fn two_signatures_make_rules_that_name_their_bundle() {
     let rules = verified.rules(None);
     assert_eq!(rules.bundle(), Some(verified.digest()));
     assert!(allows(&rules, "/v1/key/generate/k") && !allows(&rules, "/v1/key/generate/secret"));
-    assert!(rules.may_purge("00ff") && !rules.may_purge("00fe"));
+    assert!(rules.may_purge(&doomed));
+    for other in [
+        DeletedVersion { key: "other".into(), ..doomed.clone() },
+        DeletedVersion { version: 1, ..doomed.clone() },
+        DeletedVersion { deletion: "1f".repeat(16), ..doomed },
+    ] {
+        assert!(!rules.may_purge(&other), "{other}");
+    }
     assert_eq!(verified.bundle().candidate().preview().unwrap().bundle(), None);
 }
 

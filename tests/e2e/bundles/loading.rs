@@ -239,18 +239,3 @@ fn a_review_replays_a_nodes_own_log() {
         ["newly_refused", "newly_allowed"].map(|way| &review["traffic"][way]["list"][0]["path"]);
     assert_eq!(flipped, ["/v1/key/generate/a", "/v1/key/generate/b"]);
 }
-
-#[test]
-fn a_purge_needs_the_active_bundle_to_name_the_version() {
-    let (site, _) = Site::running();
-    let root = site.node.root_client();
-    root.create_key("c");
-    root.delete("/v1/key/delete/c").ok();
-    let id = root.get("/v1/key/versions/c").json()["versions"][0]["id"].clone();
-    let purge = || root.post("/v1/key/purge/c", json!({"versions": [id]})).status;
-    assert_eq!(purge(), 403);
-    let mut manifest = site.manifest(2);
-    manifest["purge"] = json!([id]);
-    site.push(&site.operator, &site.fleet.signed(&manifest, site.policies("a"))).succeeds();
-    assert_eq!(purge(), 200);
-}

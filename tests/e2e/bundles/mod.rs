@@ -3,6 +3,7 @@
 mod blocking;
 mod build;
 mod intake;
+mod keys;
 mod lease;
 mod loading;
 mod refusals;

@@ -59,13 +59,21 @@ fn it_shows_who_gains_and_loses_what() {
 fn it_shows_changes_of_root_purge_list_and_blocks() {
     let sources = after_version_one();
     let unblock = format!("unblock: [{{identity: {MINIO}, block: 0123abcd}}]");
-    sources.replace(MANIFEST, ROOT, &format!("{BACKUP}\npurge: [00FF]\n{unblock}"));
+    let entry = format!("{{key: photos, version: 2, deletion: {}}}", "0F".repeat(16));
+    let keys = "keys: [{match: 'minio-*', rotate_every: 90d, protect: true}]";
+    sources.replace(
+        MANIFEST,
+        ROOT,
+        &format!("{BACKUP}\npurge: [00FF, {entry}]\n{keys}\n{unblock}"),
+    );
     std::fs::remove_file(sources.path("policies/backup.yaml")).unwrap();
     assert_mentions(
         &review(&sources, &[]).succeeds(),
         &[
             &format!("changes from {ROOT} to Backup ({BACKUP})"),
-            "version 00ff may now be destroyed",
+            "00ff names no key, and permits nothing",
+            "version 2 of key photos (deletion 0f0f",
+            "keys that match minio-* rotate every 90d, and cannot be deleted",
             &format!("Block 0123abcd of MinIO ({MINIO}) is lifted"),
             "policy backup → root",
             "gains everything",

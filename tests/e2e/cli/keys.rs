@@ -12,15 +12,16 @@ fn node_with_key() -> Node {
 }
 
 #[test]
-fn create_and_rm_stop_at_the_first_failure_and_name_it() {
+fn create_and_rm_check_every_name_first_and_name_the_wrong_one() {
     let node = node_with_key();
     let error = node.cli(&["key", "create", "a", "k", "z"]).fails();
     assert!(error.starts_with("Error: cannot create key 'k': key already exists\n"), "{error}");
-    assert_eq!(node.cli(&["key", "ls"]).succeeds(), "a\nk\n");
+    assert_eq!(node.cli(&["key", "ls"]).succeeds(), "k\n");
+    node.cli(&["key", "create", "a"]).succeeds();
 
     let error = node.cli(&["key", "rm", "a", "z", "k"]).fails();
     assert_mentions(&error, &["cannot delete key 'z': key does not exist", "kesbox key ls"]);
-    assert_eq!(json_of(node.cli(&["key", "ls", "--json"])), json!(["k"]));
+    assert_eq!(json_of(node.cli(&["key", "ls", "--json"])), json!(["a", "k"]));
     assert_eq!(json_of(node.cli(&["key", "ls", "x*", "--json"])), json!([]));
 }
 

@@ -8,6 +8,7 @@ mod fleet;
 mod formats;
 mod header;
 mod journal;
+mod life;
 mod records;
 mod rewrap;
 mod scale;
@@ -29,6 +30,7 @@ use crate::migrate::Kes;
 
 const CONTEXT: &[u8] = b"context";
 const ABSENT: &str = "key does not exist";
+const NOT_AUTHENTIC: &str = "decryption failed: ciphertext is not authentic";
 const UNREADABLE: &str = "failed to read key";
 
 /// A data key, and the name that must go on opening it.
@@ -106,6 +108,12 @@ fn versions(client: &Client, name: &str, field: &str) -> Vec<String> {
     let reply = client.get(&format!("/v1/key/versions/{name}")).json();
     let mut all = reply["versions"].as_array().unwrap().iter();
     all.by_ref().map(|version| version[field].as_str().unwrap().to_owned()).collect()
+}
+
+fn hmac(client: &Client, name: &str) -> Vec<u8> {
+    client
+        .post(&format!("/v1/key/hmac/{name}"), json!({"message": kesbox_harness::b64("message")}))
+        .bytes("hmac")
 }
 
 fn status(node: &Node) -> Value {

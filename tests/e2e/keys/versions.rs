@@ -4,12 +4,6 @@ use kesbox_harness::b64;
 
 use super::*;
 
-const NOT_AUTHENTIC: &str = "decryption failed: ciphertext is not authentic";
-
-fn hmac(client: &Client, name: &str) -> Vec<u8> {
-    client.post(&format!("/v1/key/hmac/{name}"), json!({"message": b64("message")})).bytes("hmac")
-}
-
 fn on_versions(client: &Client, operation: &str, ids: &[&String]) -> Reply {
     client.post(&format!("/v1/key/{operation}/key"), json!({"versions": ids}))
 }
@@ -62,7 +56,7 @@ fn a_rewrapped_ciphertext_needs_only_the_newest_version() {
 }
 
 #[test]
-fn a_restore_puts_old_versions_beneath_a_new_key_and_brings_back_the_hmac_key() {
+fn a_restore_puts_old_versions_beneath_a_fresh_one_and_brings_back_the_hmac_key() {
     let node = Node::running();
     let client = node.root_client();
     let old = Sample::of_new_key(&client, "key");
@@ -81,16 +75,16 @@ fn a_restore_puts_old_versions_beneath_a_new_key_and_brings_back_the_hmac_key() 
     assert_ne!(hmac(&client, "key"), mac);
 
     change(&client, "restore", "key").ok();
-    assert_eq!(versions(&client, "key", "state"), ["previous", "current"]);
+    assert_eq!(versions(&client, "key", "state"), ["previous", "previous", "current"]);
     assert_eq!(hmac(&client, "key"), mac);
     all_open(&node, [&old, &new]);
 
-    // Beneath, even when what is restored is the newer one.
+    // A version that was superseded never encrypts again.
     let ids = versions(&client, "key", "id");
     delete(&client, "key").ok();
     on_versions(&client, "restore", &[&ids[0]]).ok();
     on_versions(&client, "restore", &[&ids[1]]).ok();
-    assert_eq!(versions(&client, "key", "state"), ["current", "previous"]);
+    assert_eq!(versions(&client, "key", "state"), ["previous", "previous", "deleted", "current"]);
 }
 
 #[test]
@@ -140,7 +134,7 @@ fn a_migration_may_reuse_a_deleted_name_but_never_undoes_a_delete_or_a_purge() {
     describe(&client, "key").is_error(404, ABSENT);
     on_versions(&client, "purge", &[&versions(&client, "key", "id")[1]]).ok();
     kes.migrate_to(&node).succeeds();
-    assert_eq!(versions(&client, "key", "state"), ["deleted"]);
+    assert_eq!(versions(&client, "key", "state"), ["deleted"; 2]);
 }
 
 #[test]

@@ -28,6 +28,11 @@ pub struct Entry<'a> {
     pub path_length: Option<u64>,
     pub status: Option<u16>,
     pub duration_us: Option<u64>,
+    /// The key version that encrypted or decrypted.
+    pub key_version: Option<u32>,
+    /// The versions that decrypted in a rewrap or a bulk call.
+    #[serde(default)]
+    pub opened_versions: Vec<u32>,
     #[serde(default, borrow)]
     pub rule: Cow<'a, str>,
     pub policy_bundle_sha256: Option<&'a str>,

@@ -172,6 +172,8 @@ fn request(recorder: &Recorder, who: u32, path: &str, status: u16) {
 
 fn request_at(time: SystemTime, recorder: &Recorder, who: u32, path: &str, status: u16) {
     recorder.record(&RequestRecord {
+        key_version: None,
+        opened_versions: &[],
         time,
         client: &Client::new(Some(identity(who)), [192, 0, 2, 1].into()),
         known: who < 100,

@@ -41,6 +41,10 @@ pub struct RequestRecord<'a> {
     pub path: &'a str,
     pub status: u16,
     pub duration: Duration,
+    /// The key version that encrypted or decrypted.
+    pub key_version: Option<u32>,
+    /// The versions that decrypted in a rewrap or a bulk call.
+    pub opened_versions: &'a [u32],
     pub rule: &'a str,
     pub bundle: Option<&'a Digest>,
 }
@@ -73,6 +77,13 @@ impl Formatter {
         }
         write_number(out, br#","status":"#, record.status.into());
         write_number(out, br#","duration_us":"#, record.duration.as_micros() as u64);
+        if let Some(version) = record.key_version {
+            write_number(out, br#","key_version":"#, version.into());
+        }
+        if !record.opened_versions.is_empty() {
+            out.extend_from_slice(br#","opened_versions":"#);
+            write_json(out, &record.opened_versions);
+        }
         out.extend_from_slice(br#","rule":"#);
         write_text(out, record.rule, RULE_LIMIT);
         if self.bundle.as_ref().map(Option::as_ref) != Some(record.bundle) {

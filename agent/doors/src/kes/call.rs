@@ -50,10 +50,11 @@ impl Call<'_> {
     fn room_for_reply(&self) -> usize {
         use Operation::*;
         match self.operation {
-            KeyList => 12 << 20,
+            KeyList | KeyListDeleted => 12 << 20,
             BundleActive => MAX_ARCHIVE_SIZE as usize,
             PolicyRead | PolicyList | IdentityList | IdentitySelf => 1 << 20,
-            KeyVersions | NodeMetrics | OpenApi => 128 << 10,
+            KeyVersions => 192 << 10,
+            NodeMetrics | OpenApi => 128 << 10,
             _ => 0,
         }
     }

@@ -96,9 +96,12 @@ impl ApiError {
                 Self::bad_request("decryption failed: ciphertext is not authentic")
             }
             KeyError::NoHmacKey => Self::fixed(StatusCode::CONFLICT, "key does not support HMAC"),
-            KeyError::NothingDeleted | KeyError::TooManyVersions | KeyError::Conflict => {
-                Self::new(StatusCode::CONFLICT, error.to_string())
-            }
+            KeyError::NothingDeleted
+            | KeyError::TooManyVersions
+            | KeyError::TooManyDeleted
+            | KeyError::HasDeletedVersions
+            | KeyError::WouldChangeHmac
+            | KeyError::Conflict => Self::new(StatusCode::CONFLICT, error.to_string()),
             _ => Self::of_store(error, operation),
         }
     }
@@ -116,9 +119,10 @@ impl ApiError {
             KeyCreate | KeyImport => "failed to create key",
             KeyDelete => "failed to delete key",
             KeyRotate => "failed to rotate key",
+            KeyRetire => "failed to retire key versions",
             KeyRestore => "failed to restore key",
             KeyPurge => "failed to purge key",
-            KeyList => "failed to list keys",
+            KeyList | KeyListDeleted => "failed to list keys",
             _ if operation.path().starts_with("/v1/key/") => "failed to read key",
             _ => "key store is unavailable",
         };

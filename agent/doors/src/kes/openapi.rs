@@ -49,11 +49,15 @@ fn bodies(operation: Operation) -> (Value, Value) {
     let sealed = json!({"ciphertext": "bytes", "context?": "bytes"});
     let (plaintext, ciphertext) = (json!({"plaintext": "bytes"}), json!({"ciphertext": "bytes"}));
     let data_key = json!({"plaintext": "bytes", "ciphertext": "bytes"});
-    let key =
-        json!({"name": "text", "algorithm": "text", "created_at": "time", "created_by?": "text"});
+    let key = json!({
+        "name": "text", "algorithm": "text", "created_at": "time", "created_by?": "text",
+        "version?": "integer", "version_created_at?": "time", "version_created_by?": "text",
+        "protected?": "boolean",
+    });
     let versions = json!({"name": "text", "versions": [{
-        "id": "text", "state": "text", "algorithm": "text",
+        "number": "integer", "id": "text", "state": "text", "algorithm": "text",
         "created_at": "time", "created_by?": "text", "deleted_at?": "time",
+        "deletion?": "text", "last_used_at?": "time",
     }]});
     let reply = match operation {
         KeyGenerate => return (context, data_key),
@@ -62,15 +66,17 @@ fn bodies(operation: Operation) -> (Value, Value) {
         KeyHmac => return (json!({"message?": "bytes"}), json!({"hmac": "bytes"})),
         KeyRewrap => return (sealed, ciphertext),
         KeyBulkGenerate => return (json!([context]), json!([data_key])),
-        KeyBulkDecrypt => return (json!([sealed]), json!([plaintext])),
+        KeyBulkDecrypt => {
+            return (json!([sealed]), json!([plaintext]));
+        }
         KeyImport => return (json!({"key": "bytes", "cipher": "text"}), none),
         KeyRestore => return (json!({"versions?": ["text"]}), key),
-        KeyPurge => return (json!({"versions": ["text"]}), versions),
+        KeyRetire | KeyPurge => return (json!({"versions": ["text"]}), versions),
         BundlePush => return (json!("application/gzip"), json!("object")),
         KeyCreate | KeyDelete | Ready => Value::Null,
         KeyDescribe | KeyRotate => key,
         KeyVersions => versions,
-        KeyList | PolicyList => json!({"names": ["text"], "continue_at?": "text"}),
+        KeyList | KeyListDeleted | PolicyList => json!({"names": ["text"], "continue_at?": "text"}),
         PolicyDescribe | PolicyRead => json!({
             "name": "text", "allow?": "object", "deny?": "object",
             "created_at": "time", "created_by": "text",

@@ -3,11 +3,12 @@
 use axum::body::Body;
 use axum::response::Response;
 use base64::Engine;
-use http::HeaderValue;
 use http::header::CONTENT_TYPE;
+use http::{HeaderName, HeaderValue};
 use serde::Serialize;
 
 use super::fields::BASE64;
+use super::wire::{KEY_VERSION_HEADER, OPENED_VERSIONS_HEADER};
 
 pub(super) const JSON: &str = "application/json";
 
@@ -19,6 +20,20 @@ pub(super) fn typed(media_type: &'static str, body: impl Into<Body>) -> Response
     let mut response = Response::new(body.into());
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
     response
+}
+
+pub(super) fn name_version(response: &mut Response, version: u32) {
+    const NAME: HeaderName = HeaderName::from_static(KEY_VERSION_HEADER);
+    // Most keys have few versions, whose numbers then need no allocation.
+    let digit = "0123456789".get(version as usize..=version as usize);
+    response
+        .headers_mut()
+        .insert(NAME, digit.map_or_else(|| version.into(), HeaderValue::from_static));
+}
+
+pub(super) fn name_opened_versions(response: &mut Response, versions: &[u32]) {
+    let list = Vec::from_iter(versions.iter().map(u32::to_string)).join(", ");
+    response.headers_mut().insert(OPENED_VERSIONS_HEADER, list.try_into().expect("it is plain"));
 }
 
 pub(super) fn json(value: &impl Serialize) -> Response {

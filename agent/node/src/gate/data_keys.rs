@@ -1,13 +1,37 @@
 //! The busy operations. With a warm key they touch neither the store nor the HSM.
 
+use std::cell::{Cell, Ref, RefCell};
+
 use kesbox_keystore::crypto::{DATA_KEY, OVERHEAD};
 use kesbox_keystore::{Key, Keystore};
 use kesbox_policy::Operation;
 use zeroize::Zeroizing;
 
+use super::Exchange;
 use super::pass::{Pass, op};
 use crate::failure::{Failure, Result};
 use crate::routes::route;
+
+/// The numbers of the key versions that a request used, for its reply and its audit record.
+#[derive(Default)]
+pub(super) struct UsedVersions {
+    /// The one that encrypted, or that opened a single ciphertext.
+    pub only: Cell<Option<u32>>,
+    /// In a rewrap or a bulk decrypt, each that opened a ciphertext, in ascending order.
+    pub opened: RefCell<Vec<u32>>,
+}
+
+impl Exchange<'_> {
+    /// The number of the version that has encrypted, or has opened a single ciphertext.
+    pub fn key_version(&self) -> Option<u32> {
+        self.used.only.get()
+    }
+
+    /// The numbers of the versions that have decrypted in a rewrap or a bulk call.
+    pub fn opened_versions(&self) -> Ref<'_, [u32]> {
+        Ref::map(self.used.opened.borrow(), Vec::as_slice)
+    }
+}
 
 impl Pass<'_, op::KeyGenerate> {
     /// Hands `take` a new data key and its ciphertext.
@@ -18,7 +42,7 @@ impl Pass<'_, op::KeyGenerate> {
         take: impl FnMut(&[u8; DATA_KEY], &[u8]),
     ) -> Result<()> {
         ensure_decryptable(DATA_KEY, context)?;
-        self.with_key(|key| key.generate_each([context].into_iter(), take)).await
+        self.encrypting(|key| key.generate_each([context].into_iter(), take)).await
     }
 }
 
@@ -29,7 +53,7 @@ impl Pass<'_, op::KeyBulkGenerate> {
         take: impl FnMut(&[u8; DATA_KEY], &[u8]),
     ) -> Result<()> {
         contexts.clone().try_for_each(|context| ensure_decryptable(DATA_KEY, context))?;
-        self.with_key(|key| key.generate_each(contexts, take)).await
+        self.encrypting(|key| key.generate_each(contexts, take)).await
     }
 }
 
@@ -37,7 +61,9 @@ impl Pass<'_, op::KeyEncrypt> {
     #[inline]
     pub async fn encrypt(self, plaintext: &[u8], context: &[u8]) -> Result<Vec<u8>> {
         ensure_decryptable(plaintext.len(), context)?;
-        self.with_key(|key| seal(key, plaintext, context)).await
+        let mut ciphertext = Vec::new();
+        self.encrypting(|key| key.seal(plaintext, context, &mut ciphertext)).await?;
+        Ok(ciphertext)
     }
 }
 
@@ -45,7 +71,9 @@ impl Pass<'_, op::KeyDecrypt> {
     #[inline]
     pub async fn decrypt(self, ciphertext: &[u8], context: &[u8]) -> Result<Vec<u8>> {
         let mut plaintext = Vec::new();
-        self.keys().await?.decrypt(self.name, ciphertext, context, &mut plaintext).await?;
+        let version =
+            self.keys().await?.decrypt(self.name, ciphertext, context, &mut plaintext).await?;
+        self.exchange.used.only.set(Some(version));
         Ok(plaintext)
     }
 }
@@ -57,7 +85,7 @@ impl Pass<'_, op::KeyBulkDecrypt> {
         items: impl Iterator<Item = (&'c [u8], &'c [u8])>,
         take: impl FnMut(&[u8]),
     ) -> Result<()> {
-        Ok(self.keys().await?.decrypt_each(self.name, items, take).await?)
+        self.open_each(items, take).await
     }
 }
 
@@ -69,10 +97,23 @@ impl Pass<'_, op::KeyHmac> {
 }
 
 impl Pass<'_, op::KeyRewrap> {
+    /// People rewrap in order to destroy the older version, so a cached key that may be behind the
+    /// store will not do. One read of the store serves all the items.
+    pub async fn rewrap_each(self, items: &[(&[u8], &[u8])]) -> Result<Vec<Vec<u8>>> {
+        let mut plaintexts = Vec::new();
+        let keep = |plaintext: &[u8]| plaintexts.push(Zeroizing::new(plaintext.to_vec()));
+        self.open_each(items.iter().copied(), keep).await?;
+        let key = self.keys().await?.current_key(self.name).await?;
+        let seal = |(plaintext, (_, context)): (&Zeroizing<Vec<u8>>, &(_, &[u8]))| {
+            let mut ciphertext = Vec::new();
+            self.exchange.used.only.set(Some(key.seal(plaintext, context, &mut ciphertext)));
+            ciphertext
+        };
+        Ok(plaintexts.iter().zip(items).map(seal).collect())
+    }
+
     pub async fn rewrap(self, ciphertext: &[u8], context: &[u8]) -> Result<Vec<u8>> {
-        let mut plaintext = Zeroizing::new(Vec::new());
-        self.keys().await?.decrypt(self.name, ciphertext, context, &mut plaintext).await?;
-        self.with_key(|key| seal(key, &plaintext, context)).await
+        Ok(self.rewrap_each(&[(ciphertext, context)]).await?.concat())
     }
 }
 
@@ -84,16 +125,32 @@ impl<'a, Op> Pass<'a, Op> {
         Ok(&self.node().keystore)
     }
 
+    /// `work` returns the number of the version that it used.
+    #[inline]
+    async fn encrypting(&self, work: impl FnOnce(&Key) -> u32) -> Result<()> {
+        self.exchange.used.only.set(Some(self.with_key(work).await?));
+        Ok(())
+    }
+
+    async fn open_each<'c>(
+        &self,
+        items: impl Iterator<Item = (&'c [u8], &'c [u8])>,
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<()> {
+        let note = |plaintext: &[u8], version| {
+            let mut opened = self.exchange.used.opened.borrow_mut();
+            if let Err(place) = opened.binary_search(&version) {
+                opened.insert(place, version);
+            }
+            take(plaintext);
+        };
+        Ok(self.keys().await?.decrypt_each(self.name, items, note).await?)
+    }
+
     #[inline]
     async fn with_key<T>(&self, work: impl FnOnce(&Key) -> T) -> Result<T> {
         Ok(self.keys().await?.with_key(self.name, work).await?)
     }
-}
-
-fn seal(key: &Key, plaintext: &[u8], context: &[u8]) -> Vec<u8> {
-    let mut ciphertext = Vec::new();
-    key.seal(plaintext, context, &mut ciphertext);
-    ciphertext
 }
 
 /// A ciphertext is longer than its plaintext, and must still fit in a request to decrypt it.

@@ -12,6 +12,7 @@ use kesbox_base::inert::excerpt;
 use kesbox_keystore::Moment;
 use kesbox_policy::{Identity, Operation, Permit, Rates, Request, Rules};
 
+use super::data_keys::UsedVersions;
 use crate::Node;
 use crate::failure::{Failure, Result};
 use crate::request_metrics::CoreMetrics;
@@ -54,6 +55,7 @@ pub struct Exchange<'a> {
     /// Takes the permit's place in the record.
     later: Cell<Option<Box<Grounds>>>,
     status: Cell<u16>,
+    pub(super) used: UsedVersions,
 }
 
 impl Caller {
@@ -109,6 +111,7 @@ impl Gate {
             is_permit_used: false.into(),
             later: None.into(),
             status: ABANDONED.into(),
+            used: UsedVersions::default(),
         };
         let response = answer(&exchange).await;
         exchange.status.set(response.status().as_u16());
@@ -235,6 +238,8 @@ impl Drop for Exchange<'_> {
             path: self.path,
             status,
             duration,
+            key_version: self.used.only.get(),
+            opened_versions: self.used.opened.get_mut(),
             rule,
             bundle: rules.bundle(),
         });

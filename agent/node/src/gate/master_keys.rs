@@ -8,18 +8,29 @@ use kesbox_base::console::AUDIT_TARGET;
 use kesbox_base::inert::excerpt;
 use kesbox_keystore::crypto::{Cipher, HmacKey, MasterKey};
 use kesbox_keystore::kes_file::KesKey;
-use kesbox_keystore::{KeyError, KeyInfo, Keystore, VersionInfo};
-use kesbox_policy::{Operation, Rules, listing_prefix};
+use kesbox_keystore::{KeyError, KeyInfo, Keystore, VersionId, VersionInfo};
+use kesbox_policy::{DeletedVersion, Operation, Rules, listing_prefix};
 
 use super::pass::{Pass, op};
 use crate::failure::{Failure, Result};
-use crate::key_change::Asker;
+use crate::key_change::{Asker, Condition};
 use crate::shares::Lane;
+
+pub struct Described {
+    pub key: KeyInfo,
+    /// Whether the active bundle refuses its delete and retire.
+    pub is_protected: bool,
+}
+
+pub struct UsedVersion {
+    pub info: VersionInfo,
+    pub last_use: Option<Timestamp>,
+}
 
 impl Pass<'_, op::KeyCreate> {
     pub async fn create(self) -> Result<()> {
         let create = async |keys: Keystore, name: String, by| keys.create(&name, by).await;
-        self.change(Change::new(Action::KeyCreate), "created", always, create).await
+        self.change(Change::new(Action::KeyCreate), "created", always, create).await.map(drop)
     }
 }
 
@@ -30,68 +41,103 @@ impl Pass<'_, op::KeyImport> {
             let (hmac, created_at) = (Some(HmacKey::generate()), Some(Timestamp::now()));
             keys.import(&name, KesKey { master, hmac, created_at, created_by }).await
         };
-        self.change(Change::new(Action::KeyImport), "created", always, import).await
+        self.change(Change::new(Action::KeyImport), "created", always, import).await.map(drop)
     }
 }
 
 impl Pass<'_, op::KeyDelete> {
     pub async fn delete(self) -> Result<()> {
         let delete = async |keys: Keystore, name: String, by| keys.delete(&name, by).await;
-        self.change(Change::new(Action::KeyDelete), "deleted", always, delete).await
+        self.change(Change::new(Action::KeyDelete), "deleted", self.unprotected(), delete).await
     }
 }
 
 impl Pass<'_, op::KeyRotate> {
-    pub async fn rotate(self) -> Result<KeyInfo> {
+    pub async fn rotate(self) -> Result<Described> {
         let rotate = async |keys: Keystore, name: String, by| keys.rotate(&name, by).await;
-        self.change(Change::new(Action::KeyRotate), "rotated", always, rotate).await
+        Ok(self.described(
+            self.change(Change::new(Action::KeyRotate), "rotated", always, rotate).await?,
+        ))
+    }
+}
+
+impl Pass<'_, op::KeyRetire> {
+    /// Takes versions by number or ID, and returns them as they are now.
+    pub async fn retire(self, versions: &[String]) -> Result<Vec<UsedVersion>> {
+        if versions.is_empty() {
+            return Err(Failure::Invalid("name the versions to retire"));
+        }
+        let is_previous = |version: &VersionInfo| version.deleted.is_none() && !version.current;
+        let chosen = self.chosen(versions, "previous", is_previous).await?;
+        let (change, ids) = (change_to(Action::KeyRetire, &chosen), ids_of(&chosen));
+        let uses = self.keys().await?.last_uses(self.name, &ids).await?;
+        let retire =
+            async move |keys: Keystore, name: String, by| keys.retire(&name, &ids, by).await;
+        Ok(with_uses(self.change(change, "retired", self.unprotected(), retire).await?, uses))
     }
 }
 
 impl Pass<'_, op::KeyRestore> {
-    /// With no IDs, it restores every deleted version.
-    pub async fn restore(self, ids: &[String]) -> Result<KeyInfo> {
-        let ids = self.deleted_versions(ids).await?;
-        let change = Change::new(Action::KeyRestore).with("versions", &ids);
-        let restore = async move |keys: Keystore, name: String, _| {
-            keys.restore(&name, |version| ids.is_empty() || ids.contains(&version.id.to_string()))
-                .await
-        };
-        self.change(change, "restored", always, restore).await
+    /// With no versions, it undoes the latest deletion.
+    pub async fn restore(self, versions: &[String]) -> Result<Described> {
+        let chosen = self.chosen(versions, "deleted", is_deleted).await?;
+        let (change, ids) = (change_to(Action::KeyRestore, &chosen), ids_of(&chosen));
+        let restore =
+            async move |keys: Keystore, name: String, by| keys.restore(&name, &ids, by).await;
+        Ok(self.described(self.change(change, "restored", always, restore).await?))
     }
 }
 
 impl Pass<'_, op::KeyPurge> {
     /// Returns the versions that it has destroyed.
-    pub async fn purge(self, ids: &[String]) -> Result<Vec<VersionInfo>> {
-        let ids = self.deleted_versions(ids).await?;
-        if ids.is_empty() {
+    pub async fn purge(self, versions: &[String]) -> Result<Vec<UsedVersion>> {
+        let doomed = self.chosen(versions, "deleted", is_deleted).await?;
+        if doomed.is_empty() {
             return Err(Failure::Invalid("a purge must name the versions to destroy"));
         }
-        let (change, named) = (Change::new(Action::KeyPurge).with("versions", &ids), ids.clone());
-        let is_signed_for = move |rules: &Rules| match named.iter().find(|id| !rules.may_purge(id))
-        {
-            Some(id) => Err(Failure::Forbidden(format!(
-                "the active bundle does not name version {id} for purging"
-            ))),
-            None => Ok(()),
-        };
+        let entries = Vec::from_iter(doomed.iter().filter_map(|version| {
+            let deletion = version.deleted.as_ref()?.id().to_string();
+            Some(DeletedVersion { key: self.name.into(), version: version.number, deletion })
+        }));
+        let is_signed_for =
+            move |rules: &Rules| match entries.iter().find(|it| !rules.may_purge(it)) {
+                Some(entry) => Err(Failure::Forbidden(format!(
+                    "the active bundle does not name {entry} for purging"
+                ))),
+                None => Ok(()),
+            };
+        let change = change_to(Action::KeyPurge, &doomed);
+        let uses = self.keys().await?.last_uses(self.name, &ids_of(&doomed)).await?;
         let purge = async move |keys: Keystore, name: String, _| {
-            keys.purge(&name, |version| ids.contains(&version.id.to_string())).await
+            keys.purge(&name, &doomed).await.map(|()| doomed)
         };
-        self.change(change, "purged", is_signed_for, purge).await
+        Ok(with_uses(self.change(change, "purged", is_signed_for, purge).await?, uses))
     }
 }
 
 impl Pass<'_, op::KeyDescribe> {
-    pub async fn describe(self) -> Result<KeyInfo> {
-        Ok(self.keys().await?.describe(self.name).await?)
+    pub async fn describe(self) -> Result<Described> {
+        Ok(self.described(self.keys().await?.describe(self.name).await?))
     }
 }
 
 impl Pass<'_, op::KeyVersions> {
-    pub async fn versions(self) -> Result<Vec<VersionInfo>> {
-        Ok(self.keys().await?.versions(self.name).await?)
+    pub async fn versions(self) -> Result<Vec<UsedVersion>> {
+        let keys = self.keys().await?;
+        let versions = keys.versions(self.name).await?;
+        let uses = keys.last_uses(self.name, &ids_of(&versions)).await?;
+        Ok(with_uses(versions, uses))
+    }
+}
+
+impl Pass<'_, op::KeyListDeleted> {
+    pub async fn list(self) -> Result<Vec<String>> {
+        let prefix = listing_prefix(self.name).ok_or(Failure::InvalidName)?;
+        let mut names = self.keys().await?.list_deleted(prefix).await?;
+        for listing in [Operation::KeyList, Operation::KeyListDeleted] {
+            self.node().rules.load().hide_denied(&self.identity()?, listing, &mut names);
+        }
+        Ok(names)
     }
 }
 
@@ -145,18 +191,59 @@ impl<Op> Pass<'_, Op> {
         Ok(value)
     }
 
-    /// The IDs, if each is a deleted version of this key: a typing error changes nothing.
-    async fn deleted_versions(&self, ids: &[String]) -> Result<BTreeSet<String>> {
-        let versions = self.keys().await?.versions(self.name).await?;
-        let deleted = versions.iter().filter(|version| version.deleted.is_some());
-        let deleted: BTreeSet<_> = deleted.map(|version| version.id.to_string()).collect();
-        let chosen: BTreeSet<_> = ids.iter().map(|id| id.to_ascii_lowercase()).collect();
-        if let Some(id) = chosen.difference(&deleted).next() {
-            let (name, id) = (self.name, excerpt(id));
-            return Err(Failure::Mismatch(format!("key '{name}' has no deleted version '{id}'")));
+    /// The versions with these numbers or IDs, oldest first, if each is in the `state` that
+    /// `is_in_state` tests: a typing error changes nothing.
+    async fn chosen(
+        &self,
+        wanted: &[String],
+        state: &str,
+        is_in_state: impl Fn(&VersionInfo) -> bool,
+    ) -> Result<Vec<VersionInfo>> {
+        let mut wanted: BTreeSet<_> = wanted.iter().map(|text| text.to_ascii_lowercase()).collect();
+        let mut versions = self.keys().await?.versions(self.name).await?;
+        versions.retain(|it| {
+            is_in_state(it)
+                && (wanted.remove(&it.id.to_string()) | wanted.remove(&it.number.to_string()))
+        });
+        if let Some(unknown) = wanted.first() {
+            let (name, unknown) = (self.name, excerpt(unknown));
+            return Err(Failure::Mismatch(format!(
+                "key '{name}' has no {state} version '{unknown}'"
+            )));
         }
-        Ok(chosen)
+        Ok(versions)
     }
+
+    fn unprotected(&self) -> Condition {
+        let name = self.name.to_owned();
+        Box::new(move |rules| match rules.protects(&name) {
+            true => Err(Failure::Forbidden(format!(
+                "the active bundle protects key '{name}' from delete and retire"
+            ))),
+            false => Ok(()),
+        })
+    }
+
+    fn described(&self, key: KeyInfo) -> Described {
+        Described { key, is_protected: self.node().rules.load().protects(self.name) }
+    }
+}
+
+fn change_to(action: Action, versions: &[VersionInfo]) -> Change {
+    let numbers: Vec<_> = versions.iter().map(|version| version.number).collect();
+    Change::new(action).with("versions", ids_of(versions)).with("numbers", numbers)
+}
+
+fn ids_of(versions: &[VersionInfo]) -> Vec<VersionId> {
+    versions.iter().map(|version| version.id).collect()
+}
+
+fn with_uses(versions: Vec<VersionInfo>, uses: Vec<Option<Timestamp>>) -> Vec<UsedVersion> {
+    versions.into_iter().zip(uses).map(|(info, last_use)| UsedVersion { info, last_use }).collect()
+}
+
+fn is_deleted(version: &VersionInfo) -> bool {
+    version.deleted.is_some()
 }
 
 fn always(_: &Rules) -> Result<()> {

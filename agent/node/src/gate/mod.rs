@@ -66,6 +66,7 @@ mod views;
 pub use exchange::{Caller, Exchange, Gate};
 pub use kesbox_keystore::crypto::Cipher;
 pub use kesbox_keystore::{KeyError, KeyInfo, StoreError, VersionInfo};
+pub use master_keys::{Described, UsedVersion};
 pub use pass::{Allowed, Pass, op};
 pub use rule_changes::RescueTurn;
 pub use views::{ShowsRules, ShowsVitals, Vitals};

@@ -24,6 +24,8 @@ pub struct NodeStatus {
     pub hsm: HsmStatus,
     pub store: StoreStatus,
     #[serde(default)]
+    pub keys: KeysStatus,
+    #[serde(default)]
     pub disks: Vec<DiskStatus>,
     /// Absent under inline policies.
     pub bundles: Option<BundleStatus>,
@@ -52,6 +54,28 @@ pub struct StoreStatus {
     pub last_backup: Option<Timestamp>,
     /// The recovery key's fingerprint, if the store has one.
     pub recovery_key: Option<String>,
+}
+
+/// Each list holds only the first few of its count.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct KeysStatus {
+    /// Keys that have missed the rotation that the bundle schedules.
+    pub overdue_count: u64,
+    pub overdue: Vec<String>,
+    /// Names that were deleted and created again, each with the versions that can be restored.
+    pub reused_count: u64,
+    pub reused: BTreeMap<String, Vec<u32>>,
+}
+
+impl KeysStatus {
+    /// One entry of `reused` in words.
+    pub fn reuse(name: &str, versions: &[u32]) -> String {
+        let numbers = Vec::from_iter(versions.iter().map(u32::to_string)).join(", ");
+        format!(
+            "key '{name}' was deleted and created again; its earlier data opens only after \
+             `kesbox key restore {name}` (deleted versions that can be restored: {numbers})"
+        )
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

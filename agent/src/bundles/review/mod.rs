@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use kesbox_policy::{Candidate, Digest, Identity, Manifest, Request, Rules};
+use kesbox_policy::{KeyRule, Purge};
 use serde::Serialize;
 
 pub use cases::Cases;
@@ -39,7 +40,8 @@ pub struct Review {
     active: Option<Summary>,
     active_verified: bool,
     root: Option<changes::RootChange>,
-    purge: changes::ListChange<String>,
+    keys: changes::ListChange<KeyRule>,
+    purge: changes::ListChange<Purge>,
     unblock: Vec<changes::Unblocked>,
     access: Vec<changes::AccessChange>,
     policies: Vec<changes::PolicyChange>,
@@ -88,6 +90,7 @@ impl Review {
             failures.push(format!("{} broken", counted(broken as u64, "case is", "cases are")));
         }
         let manifest = candidate.manifest();
+        let keys_before = active.iter().flat_map(|active| &active.manifest().keys);
         let purged_before = active.iter().flat_map(|active| &active.manifest().purge);
         Ok(Self {
             passed: failures.is_empty(),
@@ -96,6 +99,7 @@ impl Review {
             active: active.map(Summary::of),
             active_verified: evidence.active.as_ref().is_some_and(|active| active.is_verified),
             root: changes::root(&sides),
+            keys: changes::ListChange::between(keys_before, &manifest.keys),
             purge: changes::ListChange::between(purged_before, &manifest.purge),
             unblock: changes::unblocked(&sides, manifest),
             access: changes::access(&sides),
@@ -140,13 +144,21 @@ impl Review {
                 .map(|who| who.as_ref().map_or("nobody".to_owned(), Who::to_string));
             format!("Root, who may do everything, changes from {from} to {to}")
         });
-        let purge = (self.purge.added.iter())
-            .map(|id| format!("Deleted key version {id} may now be destroyed for good"));
-        let spared = (self.purge.removed.iter())
-            .map(|id| format!("Deleted key version {id} may no longer be destroyed"));
+        let ruled = self.keys.added.iter().map(|rule| format!("From now on, {rule}"));
+        let freed = self.keys.removed.iter().map(|rule| format!("It no longer holds that {rule}"));
+        let purge = self.purge.added.iter().map(|entry| match entry {
+            Purge::Version(version) => format!("Deleted {version} may now be destroyed for good"),
+            Purge::Bare(id) => format!("The purge entry {id} names no key, and permits nothing"),
+        });
+        let spared = self.purge.removed.iter().filter_map(|entry| match entry {
+            Purge::Version(version) => {
+                Some(format!("Deleted {version} may no longer be destroyed"))
+            }
+            Purge::Bare(_) => None,
+        });
         let unblock = (self.unblock.iter())
             .map(|lifted| format!("Block {} of {} is lifted", lifted.block, lifted.who));
-        root.chain(purge).chain(spared).chain(unblock).collect()
+        root.chain(ruled).chain(freed).chain(purge).chain(spared).chain(unblock).collect()
     }
 }
 

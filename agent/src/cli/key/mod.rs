@@ -1,18 +1,21 @@
 //! `kesbox key`: the life of master keys.
 
 mod data;
+mod several;
+mod versions;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kesbox_policy::Operation;
-use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use self::several::SomeKeys;
+use self::versions::{Restore, SomeVersions};
 use super::input;
 use super::ls::Listing;
-use super::output::{self, Format, Inert};
-use crate::client::{ConnectionArgs, Method, route};
-use crate::wire::{KeyInfo, KeyVersions, VersionChoice, VersionState};
+use super::output::{self, Format};
+use crate::client::{Client, ConnectionArgs, Method, route};
+use crate::wire::{DETAILS_HEADER, KeyInfo};
 
 #[derive(clap::Subcommand)]
 pub enum KeyCommand {
@@ -24,7 +27,13 @@ pub enum KeyCommand {
     Info(OneKey),
     /// List keys
     #[command(alias = "list")]
-    Ls(Listing),
+    Ls {
+        /// List the keys that are deleted and can be restored
+        #[arg(long)]
+        deleted: bool,
+        #[command(flatten)]
+        listing: Listing,
+    },
     /// Delete keys; `restore` brings them back
     #[command(alias = "delete")]
     Rm(SomeKeys),
@@ -40,51 +49,33 @@ pub enum KeyCommand {
     Rotate(OneKey),
     /// List a key's versions, deleted ones included
     Versions(OneKey),
-    /// Bring back the deleted versions of a key
+    /// Disable older versions of a key; `restore` brings them back
+    Retire(SomeVersions),
+    /// Bring back deleted or retired versions of a key
     Restore(Restore),
     /// Destroy deleted versions for good, and with them all that they encrypted
-    Purge(Purge),
+    Purge(SomeVersions),
 }
 
 impl KeyCommand {
     pub fn run(self) -> Result<()> {
         match self {
-            Self::Create(keys) => keys.each(Method::POST, Operation::KeyCreate, "create"),
+            Self::Create(keys) => keys.create(),
             Self::Import(command) => command.run(),
             Self::Info(key) => key.describe(),
-            Self::Ls(listing) => listing.run(Operation::KeyList),
-            Self::Rm(keys) => keys.each(Method::DELETE, Operation::KeyDelete, "delete"),
+            Self::Ls { deleted: false, listing } => listing.run(Operation::KeyList),
+            Self::Ls { deleted: true, listing } => listing.run(Operation::KeyListDeleted),
+            Self::Rm(keys) => keys.delete(),
             Self::Dek(command) => command.run(),
             Self::Encrypt(command) => command.run(),
             Self::Decrypt(command) => command.run(),
             Self::Rewrap(command) => command.run(),
             Self::Rotate(key) => key.rotate(),
-            Self::Versions(key) => key.versions(),
+            Self::Versions(key) => versions::show(&key),
+            Self::Retire(versions) => versions.retire(),
             Self::Restore(command) => command.run(),
-            Self::Purge(command) => command.run(),
+            Self::Purge(versions) => versions.purge(),
         }
-    }
-}
-
-#[derive(clap::Args)]
-pub struct SomeKeys {
-    /// Taken in order, up to the first failure
-    #[arg(value_name = "NAME", required = true)]
-    names: Vec<String>,
-
-    #[command(flatten)]
-    connection: ConnectionArgs,
-}
-
-impl SomeKeys {
-    fn each(self, method: Method, operation: Operation, verb: &str) -> Result<()> {
-        let client = self.connection.connect()?;
-        for name in &self.names {
-            client
-                .send(method.clone(), &route(operation, name), Vec::new())
-                .with_context(|| format!("cannot {verb} key '{}'", Inert(name)))?;
-        }
-        Ok(())
     }
 }
 
@@ -102,7 +93,13 @@ pub struct OneKey {
 
 impl OneKey {
     fn describe(self) -> Result<()> {
-        self.print(&self.connection.connect()?.get(&route(Operation::KeyDescribe, &self.name))?)
+        let key = details_of(&self.connection.connect()?, &self.name)?;
+        if self.format.json && key.version == Some(1) {
+            // KES's fields say it all, so scripts get what KES would print.
+            let (version, version_created_at, version_created_by) = Default::default();
+            return self.print(&KeyInfo { version, version_created_at, version_created_by, ..key });
+        }
+        self.print(&key)
     }
 
     fn rotate(self) -> Result<()> {
@@ -114,43 +111,24 @@ impl OneKey {
         if self.format.json {
             return output::print_json(key);
         }
-        self.format.rows(&[
-            ("Name", &key.name),
-            ("Algorithm", &key.algorithm),
-            ("Date", &output::date(key.created_at)),
-            ("Owner", &key.created_by),
-        ])
+        let made = output::date(key.version_created_at.unwrap_or(key.created_at));
+        let maker = key.version_created_by.as_ref().map(|by| format!(" by {by}"));
+        let mut rows = vec![
+            ("Name", key.name.clone()),
+            ("Algorithm", key.algorithm.clone()),
+            ("Date", output::date(key.created_at)),
+            ("Owner", key.created_by.clone()),
+        ];
+        let made = format!("made {made}{}", maker.unwrap_or_default());
+        rows.extend(key.version.map(|version| ("Version", format!("{version}, {made}"))));
+        rows.extend(key.protected.then(|| ("Protected", "from delete and retire".into())));
+        self.format.rows(&rows)
     }
+}
 
-    fn versions(self) -> Result<()> {
-        let path = route(Operation::KeyVersions, &self.name);
-        self.print_versions(self.connection.connect()?.get(&path)?)
-    }
-
-    fn post_versions<T: DeserializeOwned>(
-        &self,
-        operation: Operation,
-        versions: Vec<String>,
-    ) -> Result<T> {
-        self.connection.connect()?.post(&route(operation, &self.name), &VersionChoice { versions })
-    }
-
-    fn print_versions(&self, key: KeyVersions) -> Result<()> {
-        if self.format.json {
-            return output::print_json(&key);
-        }
-        let rows = key.versions.into_iter().map(|version| {
-            let state = match version.state {
-                VersionState::Current => "current",
-                VersionState::Previous => "previous",
-                VersionState::Deleted => "deleted",
-            };
-            let deleted = version.deleted_at.map(output::date).unwrap_or_default();
-            [version.id, state.into(), version.algorithm, output::date(version.created_at), deleted]
-        });
-        let heading = ["Version", "State", "Algorithm", "Created", "Deleted"];
-        self.format.table(heading, &rows.collect::<Vec<_>>())
-    }
+/// KES, and kesbox's first release, give only what they know.
+fn details_of(client: &Client, name: &str) -> Result<KeyInfo> {
+    client.clone().with_header(DETAILS_HEADER, "yes")?.get(&route(Operation::KeyDescribe, name))
 }
 
 #[derive(clap::Args)]
@@ -173,41 +151,5 @@ impl Import {
         let body = json!({"key": BASE64_STANDARD.encode(&*key), "cipher": "AES256"});
         let path = route(Operation::KeyImport, &self.name);
         client.send(Method::POST, &path, serde_json::to_vec(&body)?).map(drop)
-    }
-}
-
-#[derive(clap::Args)]
-pub struct Restore {
-    #[command(flatten)]
-    key: OneKey,
-
-    /// IDs of deleted versions, as `key versions` lists them [default: all]
-    #[arg(value_name = "VERSION", help_heading = None)]
-    versions: Vec<String>,
-}
-
-impl Restore {
-    fn run(self) -> Result<()> {
-        self.key.print(&self.key.post_versions(Operation::KeyRestore, self.versions)?)
-    }
-}
-
-#[derive(clap::Args)]
-pub struct Purge {
-    #[command(flatten)]
-    key: OneKey,
-
-    /// IDs of deleted versions, as `key versions` lists them
-    #[arg(value_name = "VERSION", required = true, help_heading = None)]
-    versions: Vec<String>,
-}
-
-impl Purge {
-    fn run(self) -> Result<()> {
-        let destroyed = self.key.post_versions(Operation::KeyPurge, self.versions)?;
-        if !self.key.format.json {
-            output::print_line("Destroyed:")?;
-        }
-        self.key.print_versions(destroyed)
     }
 }

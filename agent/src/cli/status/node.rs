@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 use jiff::Timestamp;
 
 use crate::cli::output::{Inert, date};
-use crate::wire::{BundleStatus, LoadedBundle, NodeStatus};
+use crate::wire::{BundleStatus, KeysStatus, LoadedBundle, NodeStatus};
 
 pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
     let NodeStatus { hsm, store, audit, .. } = node;
@@ -43,6 +43,10 @@ pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
     let expiry = node.certificate_expiry;
     let days = Timestamp::now().duration_until(expiry).as_hours() / 24;
     rows.push(("Certificate", format!("expires {} ({days} days)", date(expiry))));
+    let keys = &node.keys;
+    rows.extend(keys.reused.iter().map(|(name, old)| ("Reused", KeysStatus::reuse(name, old))));
+    let unlisted = keys.reused_count.saturating_sub(keys.reused.len() as u64);
+    rows.extend((unlisted > 0).then(|| ("Reused", format!("and {unlisted} more names"))));
     rows.extend(faults(node).into_iter().map(|fault| ("FAULT", fault)));
     rows
 }
@@ -69,6 +73,10 @@ fn faults(node: &NodeStatus) -> Vec<String> {
         .filter(is_unnamed)
         .cloned()
         .chain(named)
+        .chain((node.keys.overdue_count > 0).then(|| {
+            let (count, names) = (node.keys.overdue_count, node.keys.overdue.join(", "));
+            format!("{count} keys are overdue for rotation: {names}")
+        }))
         .collect()
 }
 

@@ -14,7 +14,7 @@ pub use envelope::{Authenticator, Digest, peek};
 pub use header::{Header, Recovery, StoredDocument, Wrapping};
 pub use journal::{BackupNote, Change, Position, Subject, Tip, header_named_by};
 pub use record::{
-    Deletion, KeyInfo, MOST_VERSIONS, Protection, Record, StoredVersion, VersionInfo,
+    Deletion, KeyInfo, MOST_DELETED, MOST_VERSIONS, Protection, Record, StoredVersion, VersionInfo,
 };
 
 pub mod path {
@@ -51,7 +51,15 @@ pub mod path {
 
     /// Where a value is kept that was overwritten at `path`.
     pub fn replaced(path: &str, value: &[u8]) -> String {
-        format!("replaced/{path}/{}", hex::encode(&Digest::of(value).0[..8]))
+        format!("{}{}", all_replaced(path), hex::encode(&Digest::of(value).0[..8]))
+    }
+
+    pub fn all_replaced(path: &str) -> String {
+        format!("replaced/{path}/")
+    }
+
+    pub fn uses(name: &str) -> String {
+        format!("used/{name}")
     }
 
     pub fn part(document: Id, index: usize) -> String {

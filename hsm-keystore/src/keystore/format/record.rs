@@ -1,6 +1,6 @@
 //! A record: every version that one name has, live or deleted, and the rules for changing them.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Authenticator, Blob, Digest, Edit, Id, path};
@@ -11,11 +11,19 @@ use crate::keystore::error::{KeyError, Result};
 /// One etcd request holds the old and the new record, which at this size fit even with RSA-4096.
 pub const MOST_VERSIONS: usize = 400;
 
+/// A name with this many deleted versions cannot be deleted again, so that creating and deleting
+/// ends with a key that is live and has room to rotate.
+pub const MOST_DELETED: usize = MOST_VERSIONS / 2;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     pub edit: Edit,
     /// Numbers are never used twice, even after a purge.
     last_number: u32,
+    /// The version with which the name was last created anew, or 0. The first release drops this
+    /// field when it rewrites a record, which costs only a hint.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    recreated_as: u32,
     /// In the order of their numbers.
     pub versions: Vec<StoredVersion>,
     /// Fingerprints of what a migration brought in, so that a later one does not undo a purge.
@@ -54,16 +62,21 @@ pub struct VersionInfo {
 pub struct Deletion {
     pub at: Timestamp,
     pub by: Option<String>,
+    /// The first release made none, and drops it. That voids a purge entry, and permits no other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    id: Option<Id>,
 }
 
-/// A live key. The date and the creator are those of its oldest live version.
+/// A live key. The date and the creator are those of its oldest live version since the name
+/// was last created.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyInfo {
     pub cipher: Cipher,
     pub created_at: Option<Timestamp>,
     pub created_by: Option<String>,
-    /// The number of the current version.
-    pub version: u32,
+    pub current: VersionInfo,
+    /// The deleted versions of an earlier key of this name, if none of that key's is live.
+    pub displaced: Vec<u32>,
     /// How many versions are live.
     pub versions: usize,
 }
@@ -106,71 +119,136 @@ impl Record {
         self.versions.iter().filter(|version| version.info.deleted.is_none())
     }
 
+    pub fn deleted(&self) -> impl Iterator<Item = (&VersionInfo, &Deletion)> {
+        self.versions.iter().filter_map(|it| Some((&it.info, it.info.deleted.as_ref()?)))
+    }
+
+    pub fn latest_deletion(&self) -> Option<&Deletion> {
+        self.deleted().map(|(_, deletion)| deletion).max_by_key(|deletion| deletion.at)
+    }
+
     pub fn describe(&self) -> Result<KeyInfo> {
-        let (current, oldest) = self.current().zip(self.live().next()).ok_or(KeyError::NotFound)?;
+        let current = self.current().ok_or(KeyError::NotFound)?;
+        let is_earlier = |info: &VersionInfo| info.number < self.recreated_as;
+        let live = || self.live().map(|version| &version.info);
+        let first = live().find(|info| !is_earlier(info)).unwrap_or(current);
+        let is_rejoined = live().any(is_earlier);
+        let displaced = self.deleted().filter(|(info, _)| is_earlier(info) && !is_rejoined);
         Ok(KeyInfo {
             cipher: current.cipher,
-            created_at: oldest.info.created_at,
-            created_by: oldest.info.created_by.clone(),
-            version: current.number,
+            created_at: first.created_at,
+            created_by: first.created_by.clone(),
+            current: current.clone(),
+            displaced: displaced.map(|(info, _)| info.number).collect(),
             versions: self.live().count(),
         })
     }
 
     /// Gives `version` the next number and makes it the current one.
-    pub fn with_version(old: Option<&Self>, mut version: StoredVersion) -> Result<Self> {
-        let mut versions = old.map_or(Vec::new(), |old| old.versions.clone());
-        if versions.len() >= MOST_VERSIONS {
-            return Err(KeyError::TooManyVersions);
-        }
+    pub fn with_version(old: Option<&Self>, version: StoredVersion) -> Result<Self> {
         let is_live = old.and_then(Self::current).is_some();
         let action = if is_live { Action::Rotated } else { Action::Created };
-        let last_number = old.map_or(0, |old| old.last_number) + 1;
-        versions.iter_mut().for_each(|older| older.info.current = false);
-        (version.info.number, version.info.current) = (last_number, true);
-        versions.push(version);
         let edit = Edit::after(old.map(|old| &old.edit), action);
-        let migrated = old.map_or(Vec::new(), |old| old.migrated.clone());
-        Ok(Self { edit, last_number, versions, migrated })
+        let (last_number, recreated_as, versions, migrated) = Default::default();
+        let empty = Self { edit, last_number, recreated_as, versions, migrated };
+        let mut record = Self { edit, ..old.cloned().unwrap_or(empty) };
+        record.push(version)?;
+        if old.is_some() && !is_live {
+            record.recreated_as = record.last_number;
+        }
+        Ok(record)
+    }
+
+    /// [`Record::with_version`] within an edit that has begun.
+    pub fn push(&mut self, mut version: StoredVersion) -> Result<()> {
+        if self.versions.len() >= MOST_VERSIONS {
+            return Err(KeyError::TooManyVersions);
+        }
+        self.last_number += 1;
+        self.versions.iter_mut().for_each(|older| older.info.current = false);
+        (version.info.number, version.info.current) = (self.last_number, true);
+        self.versions.push(version);
+        Ok(())
     }
 
     pub fn delete(&mut self, by: Option<&str>) -> Result<()> {
         self.current().ok_or(KeyError::NotFound)?;
-        self.edit = Edit::after(Some(&self.edit), Action::Deleted);
-        for StoredVersion { info, .. } in &mut self.versions {
-            info.current = false;
-            info.deleted
-                .get_or_insert_with(|| Deletion { at: self.edit.at, by: by.map(Into::into) });
+        if self.deleted().count() >= MOST_DELETED {
+            return Err(KeyError::TooManyDeleted);
         }
+        self.disable(Action::Deleted, by, |_| true);
         Ok(())
     }
 
-    /// A key that is live keeps its current version; restored ones go beneath it.
-    pub fn restore(&mut self, chosen: impl Fn(&VersionInfo) -> bool) -> Result<KeyInfo> {
-        let was_live = self.current().is_some();
-        let mut newest = None;
-        for StoredVersion { info, .. } in &mut self.versions {
-            if info.deleted.is_some() && chosen(info) {
-                info.deleted = None;
-                newest = Some(info);
-            }
+    /// Refuses unless each of `ids` only decrypts.
+    pub fn retire(&mut self, ids: &[Id], by: Option<&str>) -> Result<()> {
+        let is_previous = |id: &Id| self.live().any(|it| it.info.id == *id && !it.info.current);
+        if ids.is_empty() || !ids.iter().all(is_previous) {
+            return Err(KeyError::Conflict);
         }
-        newest.ok_or(KeyError::NothingDeleted)?.current = !was_live;
-        self.edit = Edit::after(Some(&self.edit), Action::Restored);
-        self.describe()
+        // Not `Deleted`, at which nodes drop the key and need the HSM to load it again.
+        self.disable(Action::Written, by, |info| ids.contains(&info.id));
+        Ok(())
     }
 
-    pub fn purge(&mut self, chosen: impl Fn(&VersionInfo) -> bool) -> Result<Vec<VersionInfo>> {
-        let is_doomed =
-            |version: &mut StoredVersion| version.info.deleted.is_some() && chosen(&version.info);
-        let purged: Vec<_> =
-            self.versions.extract_if(.., is_doomed).map(|gone| gone.info).collect();
-        if purged.is_empty() {
+    /// With no `ids`, it undoes the latest deletion.
+    ///
+    /// A version that another has superseded never encrypts again. So the record may be left with
+    /// no current version, and the caller must then [`Record::push`] one.
+    pub fn restore(&mut self, ids: &[Id]) -> Result<()> {
+        let latest = self.latest_deletion().ok_or(KeyError::NothingDeleted)?.clone();
+        if !ids.iter().all(|id| self.deleted().any(|(info, _)| info.id == *id)) {
             return Err(KeyError::NothingDeleted);
         }
-        self.edit = Edit::after(Some(&self.edit), Action::Purged);
-        Ok(purged)
+        let was_live = self.current().is_some();
+        for StoredVersion { info, .. } in &mut self.versions {
+            let is_of_latest = info.deleted.as_ref() == Some(&latest);
+            if ids.contains(&info.id) || (ids.is_empty() && is_of_latest) {
+                info.deleted = None;
+                info.current = !was_live && is_of_latest && info.number == self.last_number;
+            }
+        }
+        self.edit = Edit::after(Some(&self.edit), Action::Restored);
+        Ok(())
     }
+
+    /// Refuses unless each of `doomed` is deleted, by the very deletion that it names.
+    pub fn purge(&mut self, doomed: &[VersionInfo]) -> Result<()> {
+        let is_deleted = |wanted: &VersionInfo| self.deleted().any(|(info, _)| info == wanted);
+        if doomed.is_empty() || !doomed.iter().all(is_deleted) {
+            return Err(KeyError::NothingDeleted);
+        }
+        self.versions.retain(|version| !doomed.contains(&version.info));
+        self.edit = Edit::after(Some(&self.edit), Action::Purged);
+        Ok(())
+    }
+
+    fn disable(&mut self, action: Action, by: Option<&str>, chosen: impl Fn(&VersionInfo) -> bool) {
+        self.edit = Edit::after(Some(&self.edit), action);
+        // Deletions are ordered by their times, and nodes' clocks differ.
+        let earliest = self.latest_deletion().map(|last| last.at + SignedDuration::from_nanos(1));
+        let at = self.edit.at.max(earliest.unwrap_or(Timestamp::MIN));
+        let deletion = Deletion { at, by: by.map(Into::into), id: Some(Id::random()) };
+        for StoredVersion { info, .. } in &mut self.versions {
+            if info.deleted.is_none() && chosen(info) {
+                (info.current, info.deleted) = (false, Some(deletion.clone()));
+            }
+        }
+    }
+}
+
+impl Deletion {
+    /// The same for all versions that one call deleted.
+    pub fn id(&self) -> Id {
+        self.id.unwrap_or_else(|| {
+            let digest = Digest::of(format!("deletion {}", self.at.as_nanosecond()).as_bytes());
+            Id(*digest.0.first_chunk().expect("a digest is longer than an ID"))
+        })
+    }
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 impl VersionInfo {
@@ -184,22 +262,38 @@ impl VersionInfo {
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_fullest_record_can_be_deleted_and_rewritten_within_one_etcd_request() {
+    fn largest_version() -> StoredVersion {
         let identity = "a".repeat(64);
         let info = VersionInfo {
             id: Id::random(),
             number: 0,
             cipher: Cipher::ChaCha20,
             created_at: Some(Timestamp::now()),
-            created_by: Some(identity.clone()),
+            created_by: Some(identity),
             deleted: None,
             current: false,
         };
         // RSA-4096 with a signature and a long label.
         let wrapped = Wrapped::from_bytes(vec![0; 800]);
         let secret = Protection { wrapping: Id::random(), wrapped, seal: Some(Blob(vec![0; 121])) };
-        let mut record = Record::with_version(None, StoredVersion { info, secret }).unwrap();
+        StoredVersion { info, secret }
+    }
+
+    #[test]
+    fn creating_and_deleting_ends_with_a_live_key_that_can_rotate_and_restore() {
+        let mut record = Record::with_version(None, largest_version()).unwrap();
+        while record.delete(None).is_ok() {
+            record = Record::with_version(Some(&record), largest_version()).unwrap();
+        }
+        record.restore(&[record.versions[0].info.id]).unwrap();
+        record.push(largest_version()).unwrap();
+        assert_eq!(record.describe().unwrap().current.number as usize, MOST_DELETED + 2);
+    }
+
+    #[test]
+    fn the_fullest_record_can_be_deleted_and_rewritten_within_one_etcd_request() {
+        let (identity, mut record) =
+            ("a".repeat(64), Record::with_version(None, largest_version()).unwrap());
         for _ in 1..MOST_VERSIONS {
             record = Record::with_version(Some(&record), record.versions[0].clone()).unwrap();
         }

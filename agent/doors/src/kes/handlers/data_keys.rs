@@ -32,8 +32,17 @@ pub(super) async fn hmac(pass: Pass<'_, op::KeyHmac>, call: &mut Call<'_>) -> Re
 }
 
 pub(super) async fn rewrap(pass: Pass<'_, op::KeyRewrap>, call: &mut Call<'_>) -> Result {
-    let [Binary(ciphertext), Binary(context)] = object(&call.read_body().await?, SEALED)?;
-    Ok(reply::binary(&[("ciphertext", &pass.rewrap(&ciphertext, &context).await?)]))
+    let body = call.read_body().await?;
+    if !body.trim_ascii_start().starts_with(b"[") {
+        let [Binary(ciphertext), Binary(context)] = object(&body, SEALED)?;
+        return Ok(reply::binary(&[("ciphertext", &pass.rewrap(&ciphertext, &context).await?)]));
+    }
+    let items = array(&body, SEALED, "too many ciphertexts")?;
+    let mut replies = BinaryArray::new();
+    for ciphertext in pass.rewrap_each(&Vec::from_iter(items.iter().map(pair))).await? {
+        replies.push(&[("ciphertext", &ciphertext)]);
+    }
+    Ok(replies.finish())
 }
 
 pub(super) async fn generate_each(
@@ -52,15 +61,19 @@ pub(super) async fn decrypt_each(
     call: &mut Call<'_>,
 ) -> Result {
     let items = array(&call.read_body().await?, SEALED, "too many ciphertexts")?;
-    let items = items.iter().map(|[ciphertext, context]| (&*ciphertext.0, &*context.0));
     let mut replies = BinaryArray::new();
-    pass.decrypt_each(items, |plaintext| replies.push(&[("plaintext", plaintext)])).await?;
+    let take = |plaintext: &[u8]| replies.push(&[("plaintext", plaintext)]);
+    pass.decrypt_each(items.iter().map(pair), take).await?;
     Ok(replies.finish())
 }
 
 /// About how long a data key is in a reply.
 const DATA_KEY_JSON: usize = 192;
 const SEALED: [&str; 2] = ["ciphertext", "context"];
+
+fn pair([ciphertext, context]: &[Binary; 2]) -> (&[u8], &[u8]) {
+    (&ciphertext.0, &context.0)
+}
 
 fn data_key<'a>(plaintext: &'a [u8], ciphertext: &'a [u8]) -> [(&'static str, &'a [u8]); 2] {
     [("plaintext", plaintext), ("ciphertext", ciphertext)]

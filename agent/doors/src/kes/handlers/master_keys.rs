@@ -4,7 +4,7 @@ use http::StatusCode;
 use http::header::ACCEPT;
 use jiff::Timestamp;
 use kesbox_base::inert::excerpt;
-use kesbox_node::gate::{Cipher, KeyInfo, Pass, VersionInfo, op};
+use kesbox_node::gate::{Cipher, Described, Failure, Pass, UsedVersion, op};
 use serde_json::json;
 use zeroize::Zeroizing;
 
@@ -40,13 +40,28 @@ pub(super) async fn restore(pass: Pass<'_, op::KeyRestore>, call: &mut Call<'_>)
     described(pass.name(), pass.restore(&chosen_versions(call).await?).await?)
 }
 
+pub(super) async fn retire(pass: Pass<'_, op::KeyRetire>, call: &mut Call<'_>) -> Result {
+    versions(pass.name(), pass.retire(&chosen_versions(call).await?).await?)
+}
+
+pub(super) async fn describe(pass: Pass<'_, op::KeyDescribe>, call: &Call<'_>) -> Result {
+    let (name, found) = (pass.name(), pass.describe().await?);
+    match call.head.headers.contains_key(wire::DETAILS_HEADER) {
+        true => described(name, found),
+        false => Ok(reply::json(&as_in_kes(name, &found))),
+    }
+}
+
 pub(super) async fn purge(pass: Pass<'_, op::KeyPurge>, call: &mut Call<'_>) -> Result {
     versions(pass.name(), pass.purge(&chosen_versions(call).await?).await?)
 }
 
-pub(super) async fn list(pass: Pass<'_, op::KeyList>, call: &Call<'_>) -> Result {
+pub(super) async fn list(
+    names: impl Future<Output = Result<Vec<String>, Failure>>,
+    call: &Call<'_>,
+) -> Result {
     let _turn = call.connection.core.admission.listings.acquire().await;
-    let listing = wire::Names { names: pass.list().await?, continue_at: None };
+    let listing = wire::Names { names: names.await?, continue_at: None };
     let whole = reply::json_line(&listing);
     // The SDK, which sends no `Accept`, reads a listing of any length only line by line.
     let accept = call.head.headers.get(ACCEPT);
@@ -63,27 +78,47 @@ async fn chosen_versions(call: &mut Call<'_>) -> Result<Vec<String>> {
     Ok(choice.versions)
 }
 
-pub(super) fn described(name: &str, info: KeyInfo) -> Result {
+pub(super) fn described(name: &str, found: Described) -> Result {
+    let plain = as_in_kes(name, &found);
+    let current = found.key.current;
     Ok(reply::json(&wire::KeyInfo {
-        name: name.to_owned(),
-        algorithm: info.cipher.name().to_owned(),
-        created_at: info.created_at.unwrap_or(UNDATED),
-        created_by: info.created_by.unwrap_or_default(),
+        version: Some(current.number),
+        version_created_at: Some(current.created_at.unwrap_or(UNDATED)),
+        version_created_by: current.created_by,
+        protected: found.is_protected,
+        ..plain
     }))
 }
 
-pub(super) fn versions(name: &str, versions: Vec<VersionInfo>) -> Result {
-    let versions = versions.into_iter().map(|version| wire::KeyVersion {
-        id: version.id.to_string(),
-        state: match (&version.deleted, version.current) {
-            (Some(_), _) => VersionState::Deleted,
-            (None, true) => VersionState::Current,
-            (None, false) => VersionState::Previous,
-        },
-        algorithm: version.cipher.name().to_owned(),
-        created_at: version.created_at.unwrap_or(UNDATED),
-        created_by: version.created_by.unwrap_or_default(),
-        deleted_at: version.deleted.map(|deletion| deletion.at),
-    });
+fn as_in_kes(name: &str, Described { key, .. }: &Described) -> wire::KeyInfo {
+    wire::KeyInfo {
+        name: name.to_owned(),
+        algorithm: key.cipher.name().to_owned(),
+        created_at: key.created_at.unwrap_or(UNDATED),
+        created_by: key.created_by.clone().unwrap_or_default(),
+        version: None,
+        version_created_at: None,
+        version_created_by: None,
+        protected: false,
+    }
+}
+
+pub(super) fn versions(name: &str, versions: Vec<UsedVersion>) -> Result {
+    let versions =
+        versions.into_iter().map(|UsedVersion { info: version, last_use }| wire::KeyVersion {
+            number: version.number,
+            id: version.id.to_string(),
+            state: match (&version.deleted, version.current) {
+                (Some(_), _) => VersionState::Deleted,
+                (None, true) => VersionState::Current,
+                (None, false) => VersionState::Previous,
+            },
+            algorithm: version.cipher.name().to_owned(),
+            created_at: version.created_at.unwrap_or(UNDATED),
+            created_by: version.created_by.unwrap_or_default(),
+            last_used_at: last_use,
+            deletion: version.deleted.as_ref().map(|deletion| deletion.id().to_string()),
+            deleted_at: version.deleted.map(|deletion| deletion.at),
+        });
     Ok(reply::json(&wire::KeyVersions { name: name.to_owned(), versions: versions.collect() }))
 }

@@ -22,7 +22,7 @@ pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Resu
     if call.must_prepare() {
         Box::pin(prepare(exchange, call)).await?;
     }
-    match allowed {
+    let mut response = match allowed {
         KeyGenerate(pass) => data_keys::generate(pass, call).await,
         KeyDecrypt(pass) => data_keys::decrypt(pass, call).await,
         KeyEncrypt(pass) => data_keys::encrypt(pass, call).await,
@@ -33,10 +33,12 @@ pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Resu
         KeyCreate(pass) => Ok(Box::pin(pass.create()).await.map(|()| reply::empty())?),
         KeyDelete(pass) => Ok(Box::pin(pass.delete()).await.map(|()| reply::empty())?),
         KeyImport(pass) => Box::pin(master_keys::import(pass, call)).await,
-        KeyDescribe(pass) => master_keys::described(pass.name(), Box::pin(pass.describe()).await?),
+        KeyDescribe(pass) => Box::pin(master_keys::describe(pass, call)).await,
         KeyRotate(pass) => master_keys::described(pass.name(), Box::pin(pass.rotate()).await?),
         KeyVersions(pass) => master_keys::versions(pass.name(), Box::pin(pass.versions()).await?),
-        KeyList(pass) => Box::pin(master_keys::list(pass, call)).await,
+        KeyList(pass) => Box::pin(master_keys::list(pass.list(), call)).await,
+        KeyListDeleted(pass) => Box::pin(master_keys::list(pass.list(), call)).await,
+        KeyRetire(pass) => Box::pin(master_keys::retire(pass, call)).await,
         KeyRestore(pass) => Box::pin(master_keys::restore(pass, call)).await,
         KeyPurge(pass) => Box::pin(master_keys::purge(pass, call)).await,
         PolicyDescribe(pass) => policies::describe_policy(pass, call),
@@ -59,7 +61,14 @@ pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Resu
         Metrics(pass) => Ok(metrics::for_kes(&pass.vitals())),
         NodeMetrics(pass) => Ok(metrics::in_full(&pass.vitals())),
         OpenApi(_) => Ok(reply::json(&openapi::document())),
+    }?;
+    if let Some(version) = exchange.key_version() {
+        reply::name_version(&mut response, version);
     }
+    if let opened @ [_, ..] = &*exchange.opened_versions() {
+        reply::name_opened_versions(&mut response, opened);
+    }
+    Ok(response)
 }
 
 /// The wait may outlast the rules that allowed the request. A probe needs no rule.

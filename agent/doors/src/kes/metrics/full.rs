@@ -11,7 +11,7 @@ use kesbox_node::gate::Vitals;
 
 pub(crate) fn in_full(node: &Vitals) -> Response {
     let mut page = Page::default();
-    for add in [kes::add_to, requests, settings, cache, store, faults, hsm, bundles, audit] {
+    for add in [kes::add_to, requests, settings, cache, store, keys, faults, hsm, bundles, audit] {
         add(&mut page, node);
     }
     page.into_reply()
@@ -76,6 +76,13 @@ fn store(page: &mut Page, node: &Vitals) {
         .is(status.versions_in_no_backup);
     page.gauge("kesbox_last_backup_timestamp_seconds", "When the last backup was taken.")
         .is(status.last_backup);
+}
+
+fn keys(page: &mut Page, node: &Vitals) {
+    page.gauge("kesbox_keys_overdue", "Keys that have missed their scheduled rotation.")
+        .is(node.status.keys.overdue_count);
+    page.gauge("kesbox_key_names_reused", "Names whose earlier key is deleted and restorable.")
+        .is(node.status.keys.reused_count);
 }
 
 fn faults(page: &mut Page, node: &Vitals) {

@@ -11,6 +11,15 @@ pub struct KeyInfo {
     pub created_at: Timestamp,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub created_by: String,
+    /// A describe leaves out this and what follows, unless it is asked for details.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version_created_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version_created_by: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub protected: bool,
 }
 
 /// `/v1/key/list/` and `/v1/policy/list/`.
@@ -21,7 +30,7 @@ pub struct Names {
     pub continue_at: Option<String>,
 }
 
-/// `/v1/key/versions/`: the live and the deleted versions. Purge replies with those it destroyed.
+/// `/v1/key/versions/`: the live and the deleted versions. Retire and purge reply with theirs.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct KeyVersions {
     pub name: String,
@@ -30,7 +39,9 @@ pub struct KeyVersions {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct KeyVersion {
-    /// The random ID by which a purge names this version.
+    /// Counts from 1 for each name, and is never used twice. The first release sent none.
+    #[serde(default)]
+    pub number: u32,
     pub id: String,
     pub state: VersionState,
     pub algorithm: String,
@@ -39,6 +50,11 @@ pub struct KeyVersion {
     pub created_by: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deleted_at: Option<Timestamp>,
+    /// The ID that a purge entry must name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deletion: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_used_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,7 +67,7 @@ pub enum VersionState {
     Deleted,
 }
 
-/// The body of `/v1/key/purge/`, and of `/v1/key/restore/`, where no versions means all.
+/// Numbers or IDs, for retire, purge and restore. A restore of none undoes the latest deletion.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct VersionChoice {

@@ -1,0 +1,223 @@
+//! Keeping an eye on all keys: rotating those that the bundle schedules, noticing names that were
+//! reused, and saving when versions were last used.
+//!
+//! Every node does the same. A rotation is conditional on the version that was found to be due, so
+//! one node's succeeds, and a schedule that was missed several times is made up for once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use kesbox_audit::{Action, Change};
+use kesbox_keystore::crypto::random;
+use kesbox_keystore::{ChangedKeys, KeyError, Keystore, Moment, VersionInfo};
+use kesbox_policy::{Digest, Rules};
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use crate::Node;
+use crate::failure::{Failure, Result};
+use crate::status::KeysStatus;
+
+const PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// How late a rotation may be before its key counts as overdue.
+const GRACE: SignedDuration = SignedDuration::from_secs(10);
+/// A repair puts a record back without an edit, so now and then all are read again.
+const FULL_LOOK_INTERVAL: Duration = Duration::from_hours(1);
+const SAVE_INTERVAL: Duration = Duration::from_secs(30);
+const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(2);
+/// A name needs a create, a delete and another create to have been reused.
+const FEWEST_EDITS_OF_A_REUSE: u64 = 3;
+const NAMES_AT_ONCE: usize = 1000;
+const MOST_NAMES_SHOWN: usize = 20;
+
+#[derive(Default)]
+pub(crate) struct KeyWatch(Mutex<Findings>);
+
+#[derive(Default)]
+struct Findings {
+    /// When each scheduled key is to rotate next.
+    due: BTreeMap<String, Timestamp>,
+    /// For each reused name, the deleted versions of its earlier key.
+    displaced: BTreeMap<String, Vec<u32>>,
+}
+
+/// How far the findings reach.
+struct Progress {
+    changes: ChangedKeys,
+    bundle: Option<Digest>,
+    looked_at_all: Moment,
+}
+
+impl KeyWatch {
+    pub(crate) fn status(&self) -> KeysStatus {
+        let (findings, late) = (self.0.lock(), Timestamp::now() - GRACE);
+        let overdue = || findings.due.iter().filter(|(_, due)| **due < late).map(|(name, _)| name);
+        let reused = findings.displaced.iter().take(MOST_NAMES_SHOWN);
+        KeysStatus {
+            overdue_count: overdue().count() as u64,
+            overdue: overdue().take(MOST_NAMES_SHOWN).cloned().collect(),
+            reused_count: findings.displaced.len() as u64,
+            reused: reused.map(|(name, versions)| (name.clone(), versions.clone())).collect(),
+        }
+    }
+}
+
+impl Node {
+    /// Never returns.
+    pub(crate) async fn watch_keys(self: &Arc<Self>) {
+        let (mut progress, mut pause) = (None, PAUSE);
+        loop {
+            // Out of step, nodes seldom try the same rotation, each try of which is audited.
+            let [jitter] = random();
+            sleep(pause + PAUSE * u32::from(jitter) / 256).await;
+            if !self.holds_lease() {
+                continue;
+            }
+            if let Err(error) = self.look_at_keys(&mut progress).await {
+                tracing::debug!("cannot look at the keys: {error}");
+                continue;
+            }
+            pause = if self.rotate_due().await { PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+        }
+    }
+
+    /// Never returns.
+    pub(crate) async fn keep_saving_uses(&self) {
+        loop {
+            sleep(SAVE_INTERVAL).await;
+            self.save_uses(false).await;
+        }
+    }
+
+    pub(crate) async fn save_last_uses(&self) {
+        timeout(LAST_SAVE_PATIENCE, self.save_uses(true)).await.ok();
+    }
+
+    async fn save_uses(&self, last: bool) {
+        let keys = self.keystore.status();
+        if self.holds_lease()
+            && keys.store.is_ok()
+            && keys.writes.is_ok()
+            && let Err(error) = self.keystore.save_uses(last).await
+        {
+            tracing::warn!("cannot save when key versions were last used: {error}");
+        }
+    }
+
+    fn holds_lease(&self) -> bool {
+        Moment::now() < self.rule_source.lease.end()
+    }
+
+    /// After an error, the next call takes up the same changes.
+    async fn look_at_keys(&self, progress: &mut Option<Progress>) -> Result<()> {
+        let rules = self.rules.load_full();
+        let bundle = rules.bundle().copied();
+        let earlier = (progress.as_ref())
+            .filter(|it| it.bundle == bundle && it.looked_at_all.elapsed() < FULL_LOOK_INTERVAL);
+        let mut changes = self.keystore.changed_keys(earlier.map(|it| &it.changes)).await?;
+        let edits = std::mem::take(&mut changes.edits);
+        if changes.is_whole {
+            let findings = &mut *self.key_watch.0.lock();
+            findings.due.retain(|name, _| {
+                edits.contains_key(name) && rules.rotation_period(name).is_some()
+            });
+            findings.displaced.retain(|name, _| edits.contains_key(name));
+        }
+        let of_interest = edits.into_iter().filter(|(name, edit)| {
+            edit.number >= FEWEST_EDITS_OF_A_REUSE || rules.rotation_period(name).is_some()
+        });
+        for names in Vec::from_iter(of_interest.map(|(name, _)| name)).chunks(NAMES_AT_ONCE) {
+            let keys = self.keystore.describe_each(names).await?;
+            let findings = &mut *self.key_watch.0.lock();
+            for (name, key) in names.iter().zip(keys) {
+                match key {
+                    Ok(key) => {
+                        set(&mut findings.due, name, due_at(&rules, name, &key.current));
+                        findings.note_displaced(name, key.displaced);
+                    }
+                    Err(KeyError::NotFound) => {
+                        findings.due.remove(name);
+                        findings.displaced.remove(name);
+                    }
+                    // A record that cannot be read cannot be shown to be on schedule.
+                    Err(_) => {
+                        let due = rules.rotation_period(name).map(|_| Timestamp::UNIX_EPOCH);
+                        set(&mut findings.due, name, due);
+                    }
+                }
+            }
+        }
+        let looked_at_all = match earlier {
+            Some(earlier) if !changes.is_whole => earlier.looked_at_all,
+            _ => Moment::now(),
+        };
+        *progress = Some(Progress { changes, bundle, looked_at_all });
+        Ok(())
+    }
+
+    /// Returns false if a rotation failed.
+    async fn rotate_due(self: &Arc<Self>) -> bool {
+        let now = Timestamp::now();
+        let names = {
+            let findings = self.key_watch.0.lock();
+            let due = findings.due.iter().filter(|(_, due)| **due <= now);
+            Vec::from_iter(due.map(|(name, _)| name.clone()))
+        };
+        let mut is_done = true;
+        for name in names {
+            // The node's own checks have reported this already.
+            if self.known_fault().is_some() {
+                break;
+            }
+            // In a task of its own, since a change must not be dropped midway.
+            match self.control.spawn(self.clone().rotate_on_schedule(name.clone())).await {
+                Ok(Err(Failure::Key(KeyError::Conflict | KeyError::NotFound))) | Err(_) => {}
+                Ok(Ok(())) => tracing::info!("key '{name}' rotated on schedule"),
+                Ok(Err(error)) => {
+                    tracing::error!("cannot rotate key '{name}' on schedule: {error}");
+                    is_done = false;
+                }
+            }
+        }
+        is_done
+    }
+
+    async fn rotate_on_schedule(self: Arc<Self>, name: String) -> Result<()> {
+        let is_due = |current: &VersionInfo| {
+            self.holds_lease()
+                && due_at(&self.rules.load(), &name, current)
+                    .is_some_and(|at| at <= Timestamp::now())
+        };
+        let change = Change::new(Action::KeyRotate).key(&name).with("scheduled", true);
+        let rotate = async |keys: Keystore| keys.rotate_if(&name, None, is_due).await;
+        let key = self.clone().change_key(change, None, rotate).await.0?;
+        let due = due_at(&self.rules.load(), &name, &key.current);
+        set(&mut self.key_watch.0.lock().due, &name, due);
+        Ok(())
+    }
+}
+
+impl Findings {
+    fn note_displaced(&mut self, name: &str, versions: Vec<u32>) {
+        if !versions.is_empty() && !self.displaced.contains_key(name) {
+            tracing::warn!("{}", KeysStatus::reuse(name, &versions));
+        }
+        set(&mut self.displaced, name, Some(versions).filter(|versions| !versions.is_empty()));
+    }
+}
+
+/// A version with no date is from an old KES, and so is due at once.
+fn due_at(rules: &Rules, name: &str, current: &VersionInfo) -> Option<Timestamp> {
+    let period = rules.rotation_period(name)?;
+    current.created_at.map_or(Some(Timestamp::UNIX_EPOCH), |made| made.checked_add(period).ok())
+}
+
+fn set<T>(map: &mut BTreeMap<String, T>, name: &str, value: Option<T>) {
+    match value {
+        Some(value) => map.insert(name.to_owned(), value),
+        None => map.remove(name),
+    };
+}
