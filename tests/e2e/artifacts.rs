@@ -2,6 +2,8 @@
 
 use std::fmt::Debug;
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpListener;
 
 use kesbox::artifacts::{ArtifactSettings, ArtifactStore, Location, S3Settings};
 use kesbox_harness::{Minio, Pki, WebServer};
@@ -55,7 +57,7 @@ async fn minio_stores_bundles_and_pointers() {
 
 #[tokio::test]
 async fn a_web_server_is_read_with_a_private_ca() {
-    let (folder, pki) = (TempDir::new().unwrap(), Pki::create());
+    let (folder, pki) = (TempDir::new().unwrap(), Pki::self_serving());
     fs::create_dir(folder.path().join("team")).unwrap();
     let behind = open(folder.path().join("team").to_str().unwrap());
     behind.put_bundle(&digest(1), b"first".into()).await.unwrap();
@@ -77,7 +79,7 @@ async fn a_web_server_is_read_with_a_private_ca() {
 
 #[tokio::test]
 async fn an_s3_endpoint_is_checked_against_a_private_ca() {
-    let (folder, pki) = (TempDir::new().unwrap(), Pki::create());
+    let (folder, pki) = (TempDir::new().unwrap(), Pki::self_serving());
     let server = WebServer::serving(folder.path(), &pki);
     let trusting = |pki: &Pki| {
         let credentials = Some(("id".into(), "secret".to_owned().into()));
@@ -87,6 +89,26 @@ async fn an_s3_endpoint_is_checked_against_a_private_ca() {
     };
     assert_eq!(trusting(&pki).pointer("prod").await.unwrap(), None);
     refused(trusting(&Pki::create()).pointer("prod").await, "certificate");
+}
+
+#[tokio::test]
+async fn s3_follows_no_redirect() {
+    let [store, elsewhere] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [endpoint, target] =
+        [&store, &elsewhere].map(|own| format!("http://{}", own.local_addr().unwrap()));
+    std::thread::spawn(move || {
+        let mut client = store.accept().unwrap().0;
+        assert!(client.read(&mut [0; 8192]).unwrap() > 0);
+        write!(client, "HTTP/1.1 307 Go\r\nLocation: {target}/\r\nContent-Length: 0\r\n\r\n")
+            .unwrap();
+    });
+    let credentials = Some(("id".into(), "secret".to_owned().into()));
+    let s3 = S3Settings { endpoint: Some(endpoint), region: None, credentials };
+    let store =
+        ArtifactStore::open(&ArtifactSettings { s3, ..settings("s3://artifacts") }).unwrap();
+    refused(store.pointer("prod").await, "307");
+    elsewhere.set_nonblocking(true).unwrap();
+    assert!(elsewhere.accept().is_err());
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod artifacts;
 mod audit;
 mod bundles;
+mod certificates;
 mod cli;
 mod config_files;
 mod dev;

@@ -16,12 +16,12 @@ fn can_connect(node: &Node, trusted: &Pki, credentials: &Credentials) -> bool {
 }
 
 /// Swaps one link to a folder of files, as Kubernetes does for a secret.
-fn mount(node: &Node, name: &str, pki: &Pki) {
+fn mount(node: &Node, name: &str, pki: &Pki, authorities: &[u8]) {
     let (server, folder) = (pki.server(), node.path(name));
     fs::create_dir(&folder).unwrap();
     fs::copy(server.key_file, folder.join("key")).unwrap();
     fs::copy(server.cert_file, folder.join("cert")).unwrap();
-    fs::copy(pki.ca_file(), folder.join("ca")).unwrap();
+    fs::write(folder.join("ca"), authorities).unwrap();
     symlink(folder, node.path("next")).unwrap();
     fs::rename(node.path("next"), node.path("tls")).unwrap();
 }
@@ -29,24 +29,27 @@ fn mount(node: &Node, name: &str, pki: &Pki) {
 #[test]
 fn swapped_certificates_and_cas_take_effect_without_dropping_a_connection() {
     let mut node = Node::configured();
-    mount(&node, "old", &node.pki);
+    mount(&node, "old", &node.pki, &fs::read(node.pki.ca_file()).unwrap());
     node.set("tls.key", "tls/key").set("tls.cert", "tls/cert").set("tls.ca", "tls/ca");
     node.init().start().root_client().create_key("k");
-    // This client could not connect again afterwards, so it proves that it never had to.
+    // This client does not trust the new certificate, so it proves that it never connected again.
     let load = Load::round_trips(node.root_client(), "k");
 
     let new = Pki::create();
-    mount(&node, "new", &new);
+    let both = [&*node.pki, &new].map(|pki| fs::read(pki.ca_file()).unwrap()).concat();
+    mount(&node, "new", &new, &both);
     eventually("the new CA's clients connect", || can_connect(&node, &new, &new.client()));
-    assert!(!can_connect(&node, &new, &node.root), "the old CA is still trusted");
     load.finish().assert_no_failures();
+
+    mount(&node, "newest", &new, &fs::read(new.ca_file()).unwrap());
+    eventually("the old CA is not trusted", || !can_connect(&node, &new, &node.root));
 }
 
 #[test]
 fn a_bad_file_keeps_every_old_setting_until_it_is_mended() {
     let mut node = Node::configured();
     let app = node.pki.client();
-    mount(&node, "old", &node.pki);
+    mount(&node, "old", &node.pki, b"");
     node.set("tls.key", "tls/key").set("tls.cert", "tls/cert").init().start();
     let certificate = fs::read(node.path("tls/cert")).unwrap();
     fs::write(node.path("tls/cert"), &certificate[..100]).unwrap();

@@ -96,7 +96,7 @@ impl Reloader {
             node.hsms.replace(&config)?;
             node.keystore.set_hsms(node.hsms.handles());
             node.rule_source.apply(plan).await?;
-            node.settings.store(settings.into());
+            node.settings.swap(settings.into()).acceptor.retire();
             Ok(())
         };
         // The files may take access away, so they count as changed until the log has room.

@@ -8,7 +8,7 @@ use zeroize::Zeroizing;
 
 use super::Client;
 use super::credentials::Credentials;
-use super::trust::Trust;
+use crate::tls::client::Trust;
 
 const DEFAULT_SERVER: &str = "127.0.0.1:7373";
 
@@ -74,7 +74,7 @@ impl ConnectionArgs {
             }
             (_, path, _) => Trust::authorities(path)?,
         };
-        Client::new(servers, trust.into_tls(&credentials)?, credentials.identity)
+        Client::new(servers, trust.into_tls(Some(credentials.certified_key))?, credentials.identity)
     }
 }
 
@@ -82,7 +82,7 @@ impl CredentialArgs {
     /// Accepts any server that holds its certificate's key. The caller must compare that key with
     /// the one it expects before it sends anything.
     pub fn tls_for_a_pinned_server(&self) -> Result<rustls::ClientConfig> {
-        Trust::Anyone.into_tls(&self.read()?)
+        Trust::Anyone.into_tls(Some(self.read()?.certified_key))
     }
 
     /// Flags replace all of the variables, so the two are never mixed.

@@ -1,17 +1,18 @@
 //! Turning refusals and broken connections into messages that say what to do next.
 
 use std::error::Error;
-use std::io::{self, Read};
-use std::{fmt, iter};
+use std::fmt;
+use std::io::Read;
 
 use kesbox_policy::{Identity, Operation};
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use reqwest::blocking::Response;
-use rustls::{AlertDescription as Alert, CertificateError};
+use rustls::AlertDescription as Alert;
 
 use super::address_of;
 use crate::inert::Inert;
+use crate::tls::{self, Distrust, DistrustKind};
 use crate::wire::{BLOCKED_HEADER, Message};
 
 const MESSAGE_LIMIT: u64 = 8192;
@@ -110,32 +111,42 @@ impl Error for Refused {}
 
 /// Says why a request got no reply.
 pub(super) fn explain(server: &Url, error: &reqwest::Error) -> String {
-    let cause = causes(error).last().unwrap_or(error);
-    let remedy = match cause.downcast_ref::<rustls::Error>() {
-        Some(error) => tls_remedy(error),
-        None if error.is_connect() => {
+    let cause = tls::client::root_cause(error);
+    let remedy = match (cause.downcast_ref::<Distrust>(), cause.downcast_ref()) {
+        (Some(distrust), _) => trust_remedy(distrust.kind),
+        (_, Some(error)) => tls_remedy(error),
+        _ if error.is_connect() => {
             "Start the server, or name the right one with --server or MINIO_KES_SERVER."
         }
-        None => {
+        _ => {
             "The request may or may not have been carried out; the server's log tells, and also \
              shows whether it refused the client certificate."
         }
     };
-    format!("no reply from {}: {}\n{remedy}", address_of(server), Inert(cause))
+    format!(
+        "no reply from {}: {}\n{remedy}",
+        address_of(server),
+        Inert(tls::client::explain(cause))
+    )
+}
+
+fn trust_remedy(kind: DistrustKind) -> &'static str {
+    match kind {
+        DistrustKind::WrongName => {
+            "Connect by a name or address that the server's certificate lists."
+        }
+        DistrustKind::OutOfDate => {
+            "Renew the server's certificate, or correct this machine's clock."
+        }
+        DistrustKind::UnknownIssuer => {
+            "Give the CA of the server's certificate with --ca or KESBOX_CA."
+        }
+        DistrustKind::Flawed => "Have the server's certificate issued again.",
+    }
 }
 
 fn tls_remedy(error: &rustls::Error) -> &'static str {
-    use CertificateError::{Expired, ExpiredContext, NotValidForName, NotValidForNameContext};
     match error {
-        rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
-            "Connect by a name or address that the server's certificate lists."
-        }
-        rustls::Error::InvalidCertificate(Expired | ExpiredContext { .. }) => {
-            "Renew the server's certificate, or correct this machine's clock."
-        }
-        rustls::Error::InvalidCertificate(_) => {
-            "Give the CA of the server's certificate with --ca or KESBOX_CA."
-        }
         rustls::Error::AlertReceived(Alert::CertificateExpired) => {
             "By the server's clock, the client certificate is out of date. Correct the clock, or \
              renew it for the same key to keep its identity."
@@ -146,12 +157,4 @@ fn tls_remedy(error: &rustls::Error) -> &'static str {
         }
         _ => "Check that this address is a key server's HTTPS port.",
     }
-}
-
-fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
-        // An I/O error's `source` skips the error that it wraps.
-        Some(error) => error.get_ref().map(|inner| inner as _),
-        None => error.source(),
-    })
 }

@@ -4,7 +4,6 @@ mod api_key;
 mod connection;
 mod credentials;
 mod failure;
-mod trust;
 
 use std::io::{BufRead, BufReader, Read};
 use std::time::Duration;

@@ -1,23 +1,20 @@
 //! The store under one prefix of an etcd cluster.
 
 use std::error::Error as _;
-use std::fmt;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use etcd_client::{
-    Certificate, Client, Compare, CompareOp, ConnectOptions, Error, GetOptions, GetResponse,
-    Identity, KvClient, TlsOptions, Txn, TxnOp, TxnOpResponse, TxnResponse, WatchOptions,
-    WatchStream,
+    Channel, Client, Compare, CompareOp, ConnectOptions, Error, GetOptions, GetResponse, KvClient,
+    Txn, TxnOp, TxnOpResponse, TxnResponse, WatchOptions, WatchStream,
 };
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::time::{sleep, timeout};
 use tonic::Code;
-use zeroize::Zeroizing;
 
+use super::etcd_channel::{self, EtcdTls};
 use super::{Entry, Range, Result, StoreError, Transaction};
 
 /// How long one member may take to answer.
@@ -26,8 +23,6 @@ const ATTEMPT: Duration = Duration::from_secs(3);
 const PATIENCE: Duration = Duration::from_secs(4);
 const PAUSE: Duration = Duration::from_millis(100);
 const REWATCH: Duration = Duration::from_millis(500);
-/// etcd hangs up on clients that ping more often than every five seconds.
-const PING: Duration = Duration::from_secs(10);
 /// etcd counts the whole rest of a range for every page, so pages should not be small.
 const PAGE_OF_VALUES: usize = 2_000;
 const PAGE_OF_PATHS: usize = 20_000;
@@ -40,14 +35,6 @@ pub struct EtcdSettings {
     pub endpoints: Vec<String>,
     pub prefix: String,
     pub tls: Option<EtcdTls>,
-}
-
-/// PEM text.
-#[derive(Clone, PartialEq, Eq)]
-pub struct EtcdTls {
-    pub ca: Vec<u8>,
-    /// The client's certificate chain and its private key.
-    pub identity: Option<(Vec<u8>, Zeroizing<Vec<u8>>)>,
 }
 
 pub struct Etcd {
@@ -238,37 +225,13 @@ impl Cluster {
         for endpoint in &settings.endpoints {
             let refuse =
                 |why| StoreError::Misconfigured(format!("etcd endpoint {endpoint}: {why}"));
-            let options = options_for(endpoint, settings.tls.as_ref()).map_err(refuse)?;
-            let client = Client::connect([endpoint], Some(options)).await;
+            let channel =
+                etcd_channel::to(endpoint, settings.tls.as_ref(), ATTEMPT).map_err(refuse)?;
+            let options = ConnectOptions::new().with_require_leader(true);
+            let client = Client::from_channel(Channel::Tonic(channel), Some(options)).await;
             clients.push(client.map_err(|error| refuse(describe(&error)))?);
         }
         Ok(Self { settings: settings.clone(), clients })
-    }
-}
-
-fn options_for(
-    endpoint: &str,
-    tls: Option<&EtcdTls>,
-) -> std::result::Result<ConnectOptions, String> {
-    let options = (ConnectOptions::new().with_connect_timeout(ATTEMPT))
-        .with_keep_alive(PING, ATTEMPT)
-        .with_require_leader(true);
-    let uri: http::Uri = endpoint.parse().map_err(|error| format!("{error}"))?;
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-    let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    match (uri.scheme_str(), tls) {
-        (Some("https"), Some(tls)) => {
-            let mut trust = TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.ca));
-            if let Some((chain, key)) = &tls.identity {
-                trust = trust.identity(Identity::from_pem(chain, key));
-            }
-            Ok(options.with_tls(trust.domain_name(host)))
-        }
-        (Some("https"), None) => Err("https:// needs keystore.etcd.tls.ca".into()),
-        (Some("http"), None) if is_loopback => Ok(options),
-        (Some("http"), None) => Err("http:// is for loopback only; use https://".into()),
-        (Some("http"), Some(_)) => Err("keystore.etcd.tls is set, so it must be https://".into()),
-        _ => Err("it must have the form https://HOST:PORT".into()),
     }
 }
 
@@ -341,12 +304,6 @@ impl From<Fault> for StoreError {
             ),
             Fault::Other(error) => error,
         }
-    }
-}
-
-impl fmt::Debug for EtcdTls {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("EtcdTls").finish_non_exhaustive()
     }
 }
 

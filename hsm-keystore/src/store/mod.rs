@@ -4,6 +4,7 @@
 //! Every future may be awaited on any runtime and dropped at any point.
 
 mod etcd;
+mod etcd_channel;
 mod sqlite;
 
 use std::fmt;
@@ -14,7 +15,8 @@ use std::time::Duration;
 
 use futures_util::stream::BoxStream;
 
-pub use etcd::{EtcdSettings, EtcdTls};
+pub use etcd::EtcdSettings;
+pub use etcd_channel::EtcdTls;
 
 /// The most writes in a transaction. etcd takes 128 by default.
 pub const MOST_WRITES: usize = 120;

@@ -1,4 +1,3 @@
-use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -20,10 +19,8 @@ fn settings(etcd: &Etcd, prefix: &str) -> EtcdSettings {
 }
 
 fn tls(authority: &Pki, client: Option<&Credentials>) -> EtcdTls {
-    let read = |own: &Credentials| {
-        (fs::read(&own.cert_file).unwrap(), fs::read(&own.key_file).unwrap().into())
-    };
-    EtcdTls { ca: fs::read(authority.ca_file()).unwrap(), identity: client.map(read) }
+    let config = authority.client_tls(client, &rustls::version::TLS13).into();
+    EtcdTls { config, certificates: Default::default(), explain: |error| error.to_string() }
 }
 
 async fn open(settings: EtcdSettings) -> Store {

@@ -1,7 +1,7 @@
 //! Moving keys out of the real Vault, logged in with a role that can only read.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use kesbox_harness::{Method, Node, Pki, Run, Vault, b64, vectors};
+use kesbox_harness::{Method, Node, Pki, Run, Vault, WebServer, b64, vectors};
 use p256::ecdsa::signature::Signer;
 use p256::ecdsa::{Signature, SigningKey};
 use p256::pkcs8::EncodePublicKey;
@@ -119,6 +119,75 @@ fn faults_in_vault_are_named() {
     login["secret"] = "wrong-secret".into();
     let refusal = dry_run(json!({"approle": login})).failure();
     assert!(refusal.contains("cannot log in") && !refusal.contains("wrong-secret"));
+}
+
+#[test]
+fn the_variables_fill_in_what_the_file_leaves_out() {
+    let vault = with_the_vectors(Vault::with_tls(Pki::create().into()));
+    let (kes, other) = (kes(&vault, json!({})), Pki::create());
+    let ca = vault.environment("").into_iter().find(|(name, _)| *name == "VAULT_CACERT").unwrap().1;
+    let (text, wrong) =
+        (std::fs::read_to_string(&ca).unwrap(), other.ca_file().display().to_string());
+    for (variables, refusal) in [
+        (vec![], None),
+        (vec![("VAULT_CACERT", ""), ("VAULT_CAPATH", &ca)], None),
+        (vec![("VAULT_CACERT", ""), ("VAULT_CACERT_BYTES", &text)], None),
+        (vec![("VAULT_CACERT", &wrong)], Some("no trusted CA has signed it")),
+        (vec![("VAULT_CACERT", &wrong), ("VAULT_SKIP_VERIFY", "true")], None),
+        (vec![("VAULT_SKIP_VERIFY", "maybe")], Some("VAULT_SKIP_VERIFY is not true or false")),
+        (vec![("VAULT_TLS_SERVER_NAME", "localhost")], None),
+        (vec![("VAULT_TLS_SERVER_NAME", "other.test")], Some("covers other.test")),
+    ] {
+        let mut command = kes.command(&["--dry-run", "--json"]);
+        command.envs(vault.environment(&vault.root_token)).envs(variables);
+        match refusal {
+            None => assert_eq!(report(&mut command, 0)["readable"], 12),
+            Some(refusal) => assert!(command.fails().contains(refusal), "{refusal}"),
+        }
+    }
+}
+
+#[test]
+fn a_rate_limit_only_slows_the_move_and_a_missing_right_is_named() {
+    let vault = with_the_vectors(Vault::running());
+    let kes = kes(&vault, json!({"approle": approle(&vault, 0)}));
+    vault.post("sys/quotas/rate-limit/kv", json!({"path": "kv/", "rate": 6}));
+    assert_eq!(report(&mut kes.command(&["--dry-run", "--json"]), 0)["readable"], 12);
+
+    vault.post("sys/policies/acl/kes", json!({"policy": READ_ONLY.replace(r#", "list""#, "")}));
+    let error = kes.command(&["--dry-run"]).fails();
+    assert!(error.contains(r#"path "kv/*" { capabilities = ["list"] }"#), "{error}");
+}
+
+/// As OpenBao answers under a policy with `pagination_limit`.
+#[test]
+fn a_listing_that_is_cut_short_is_read_to_its_end() {
+    let (folder, pki) = (tempfile::TempDir::new().unwrap(), Pki::self_serving());
+    std::fs::create_dir_all(folder.path().join("v1/kv")).unwrap();
+    let answer = |path: String, data: Value| {
+        let reply = json!({"data": data}).to_string();
+        std::fs::write(folder.path().join("v1").join(path), reply).unwrap();
+    };
+    let pages =
+        [("", &["a", "b"][..]), ("&after=b", &["c", "d"]), ("&after=d", &["e"]), ("&after=e", &[])];
+    for (after, names) in pages {
+        answer(format!("kv?list=true{after}"), json!({"keys": names}));
+        names
+            .iter()
+            .for_each(|&name| answer(format!("kv/{name}"), json!({name: vector_entry("created")})));
+    }
+    let server = WebServer::serving(folder.path(), &pki);
+    let settings = json!({"endpoint": server.url(), "tls": {"ca": pki.ca_file()}});
+    let kes = Kes::with_config(&json!({"keystore": {"vault": settings}}).to_string());
+    let dry_run = || {
+        let mut command = kes.command(&["--dry-run", "--json"]);
+        command.env("VAULT_TOKEN", "token");
+        command
+    };
+    assert_eq!(report(&mut dry_run(), 0)["readable"], 5);
+
+    std::fs::write(folder.path().join("v1/kv?list=true&after=d"), r#"{"data": {"ke"#).unwrap();
+    assert!(dry_run().fails().contains("cannot list"));
 }
 
 #[test]

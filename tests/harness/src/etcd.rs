@@ -39,7 +39,10 @@ impl Etcd {
 
     /// Starts the members and waits until each serves.
     pub fn cluster(size: usize) -> Self {
-        let pki = Pki::create();
+        Self::with(Pki::create(), size)
+    }
+
+    pub fn with(pki: Pki, size: usize) -> Self {
         let member =
             |_| Member { process: None, client_port: Port::reserve(), peer_port: Port::reserve() };
         let mut etcd = Self {

@@ -21,6 +21,7 @@ pub struct Pki {
     folder: TempDir,
     ca: CertifiedIssuer<'static, KeyPair>,
     made: AtomicU32,
+    serves_itself: bool,
 }
 
 /// A private key and its certificate, in PEM files.
@@ -34,11 +35,26 @@ pub struct Credentials {
 
 impl Pki {
     pub fn create() -> Self {
+        Self::with_names(&[])
+    }
+
+    /// A CA whose servers present its own certificate, as with one from `openssl req -x509`.
+    pub fn self_serving() -> Self {
+        Self::with_names(&["127.0.0.1".into()])
+    }
+
+    fn with_names(names: &[String]) -> Self {
         let key = KeyPair::generate().unwrap();
         let mut params = named(&format!("Test CA {}", &identity_of(&key)[..8]));
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.subject_alt_names = CertificateParams::new(names).unwrap().subject_alt_names;
         let ca = CertifiedIssuer::self_signed(params, key).unwrap();
-        let pki = Self { folder: TempDir::new().unwrap(), ca, made: AtomicU32::new(0) };
+        let pki = Self {
+            folder: TempDir::new().unwrap(),
+            ca,
+            made: AtomicU32::new(0),
+            serves_itself: !names.is_empty(),
+        };
         fs::write(pki.ca_file(), pki.ca.pem()).unwrap();
         pki
     }
@@ -49,6 +65,9 @@ impl Pki {
 
     /// A P-256 certificate for `127.0.0.1` and `localhost`. etcd also presents it as a client.
     pub fn server(&self) -> Credentials {
+        if self.serves_itself {
+            return self.save(self.ca.key(), &self.ca.pem());
+        }
         self.issue(KeyPair::generate().unwrap(), |params| {
             let names = CertificateParams::new(["127.0.0.1".into(), "localhost".into()]).unwrap();
             params.subject_alt_names = names.subject_alt_names;

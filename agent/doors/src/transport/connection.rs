@@ -43,6 +43,8 @@ pub(crate) struct Connection {
     pub(crate) streams: Arc<()>,
     /// Whether the rules named this identity when it connected.
     pub(super) is_known: bool,
+    /// Its certificate is no longer trusted, so it may start no request.
+    pub(super) is_distrusted: Cell<bool>,
     identity: Option<Identity>,
     address: IpAddr,
     pub(super) meter: Rc<Meter>,
@@ -85,12 +87,15 @@ async fn establish_and_serve(core: Rc<Core>, arrival: Arrival, address: IpAddr) 
         was_used: Cell::new(false),
         streams: Arc::default(),
         is_known,
+        is_distrusted: Cell::new(false),
         identity,
         address,
         meter: stream.get_ref().0.meter.clone(),
         long_bodies: LongBodies::default(),
         task: OnceCell::new(),
     });
+
+    let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
 
     // The protocol has a task of its own, so that a request wakes none of the waits below.
     let (close, closing) = oneshot::channel();
@@ -105,10 +110,22 @@ async fn establish_and_serve(core: Rc<Core>, arrival: Arrival, address: IpAddr) 
             connection.log_closing(why);
             return Ok(());
         },
+        why = tls::Acceptor::until_distrusted(&chain, || node.acceptor()) => {
+            connection.is_distrusted.set(true);
+            connection.log_closing(why);
+        }
         () = node.stopping.cancelled() => {}
     }
     let _ = close.send(());
-    let _ = timeout(if is_known { DRAIN_TIME } else { Duration::from_secs(1) }, protocol).await;
+    let _ = timeout(
+        if is_known && !connection.is_distrusted.get() {
+            DRAIN_TIME
+        } else {
+            Duration::from_secs(1)
+        },
+        protocol,
+    )
+    .await;
     Ok(())
 }
 

@@ -65,7 +65,7 @@ pub(super) async fn serve(
         while let Poll::Ready(accepted) = http.poll_accept(context) {
             let Some(Ok((request, mut reply))) = accepted else { return Poll::Ready(()) };
             // A stream that the client has reset no longer counts for h2, but its work goes on.
-            if exchanges.len() < 2 * streams as usize {
+            if exchanges.len() < 2 * streams as usize && !connection.is_distrusted.get() {
                 exchanges.push(exchange(&connection, request, reply));
             } else {
                 reply.send_reset(Reason::REFUSED_STREAM);

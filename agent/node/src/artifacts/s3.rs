@@ -6,15 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::client::{HttpClient, HttpConnector};
 use object_store::path::Path as Key;
 use object_store::{
-    Certificate, ClientOptions, Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-    UpdateVersion,
+    ClientOptions, Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion,
 };
 use zeroize::Zeroizing;
 
 use super::{LISTING_LIMIT, POINTER_LIMIT, POINTER_MOVED, download};
-use crate::tls::pem;
+use crate::tls::client::{self, Trust};
 
 /// How to reach S3. What is not given here comes from the standard `AWS_*` variables.
 #[derive(Clone, Default)]
@@ -29,6 +29,15 @@ pub struct S3Settings {
 pub struct Bucket {
     client: AmazonS3,
     prefix: String,
+}
+
+#[derive(Debug)]
+struct Connector(reqwest::Client);
+
+impl HttpConnector for Connector {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(self.0.clone()))
+    }
 }
 
 impl Bucket {
@@ -64,7 +73,7 @@ impl Bucket {
             builder = builder.with_region(header_text("region", &region)?);
         }
 
-        let mut options = ClientOptions::new();
+        let mut allows_http = false;
         let endpoint = settings.endpoint.clone().or_else(|| variable("AWS_ENDPOINT_URL_S3"));
         if let Some(endpoint) = endpoint.or_else(|| variable("AWS_ENDPOINT_URL")) {
             let url = reqwest::Url::parse(&endpoint)
@@ -72,23 +81,24 @@ impl Bucket {
                 .filter(|url| matches!(url.scheme(), "http" | "https"))
                 .with_context(|| format!("{endpoint:?} is not an endpoint like https://s3:9000"))?;
             // Bundles are signed and hold no secret, and requests never carry the secret key.
-            options = options.with_allow_http(url.scheme() == "http");
+            allows_http = url.scheme() == "http";
             builder = builder.with_endpoint(url);
         }
-        if let Some(ca) =
-            ca.map(PathBuf::from).or_else(|| variable("AWS_CA_BUNDLE").map(Into::into))
-        {
-            options = options.with_no_system_certificates(true);
-            for der in pem::read_authorities(&ca)? {
-                options = options.with_root_certificate(Certificate::from_der(&der)?);
-            }
-        }
+        let ca = ca.map(PathBuf::from).or_else(|| variable("AWS_CA_BUNDLE").map(Into::into));
+        // The store is not trusted, and a redirect would take the session token to any host.
+        let http = reqwest::Client::builder()
+            .tls_backend_preconfigured(Trust::authorities(ca.as_deref())?.into_tls(None)?)
+            .redirect(reqwest::redirect::Policy::none())
+            .https_only(!allows_http)
+            .connect_timeout(Duration::from_secs(5))
+            .timeout(Duration::from_secs(30));
+        let builder = builder.with_http_connector(Connector(http.build()?));
         let retry = RetryConfig {
             max_retries: 2,
             retry_timeout: Duration::from_secs(10),
             ..RetryConfig::default()
         };
-        let client = builder.with_client_options(options).with_retry(retry).build()?;
+        let client = builder.with_allow_http(allows_http).with_retry(retry).build()?;
         Ok(Self { client, prefix: prefix.to_owned() })
     }
 
@@ -150,6 +160,6 @@ fn header_text<'a>(what: &str, value: &'a str) -> Result<&'a str> {
 
 /// The innermost cause, short and printable: each layer repeats it, and it quotes the server.
 fn explain(error: Error) -> anyhow::Error {
-    let cause = anyhow::Error::from(error).root_cause().to_string();
+    let cause = client::explain(&error);
     anyhow!(cause.chars().filter(|c| !c.is_control()).take(500).collect::<String>())
 }

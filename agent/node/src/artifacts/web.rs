@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use futures_util::TryStreamExt;
 use reqwest::header::CACHE_CONTROL;
-use reqwest::{Certificate, Client, StatusCode, Url};
+use reqwest::{Client, StatusCode, Url};
 
 use super::download;
-use crate::tls::pem;
+use crate::tls::client::{Trust, explain};
 
 pub struct Site {
     http: Client,
@@ -17,12 +17,8 @@ pub struct Site {
 
 impl Site {
     pub fn open(base: &Url, ca: Option<&Path>) -> Result<Self> {
-        let mut http = Client::builder().https_only(true);
-        if let Some(ca) = ca {
-            let roots =
-                pem::read_authorities(ca)?.into_iter().map(|der| Certificate::from_der(&der));
-            http = http.tls_certs_only(roots.collect::<Result<Vec<_>, _>>()?);
-        }
+        let tls = Trust::authorities(ca)?.into_tls(None)?;
+        let http = Client::builder().https_only(true).tls_backend_preconfigured(tls);
         Ok(Self { http: http.build()?, base: base.clone() })
     }
 
@@ -31,7 +27,8 @@ impl Site {
         url.set_path(&format!("{}/{path}", self.base.path().trim_end_matches('/')));
         // Pointers move and bundles are re-signed in place, so no cache may answer for the server.
         let request = self.http.get(url).header(CACHE_CONTROL, "no-cache");
-        let response = request.send().await.map_err(reqwest::Error::without_url)?;
+        let response =
+            request.send().await.map_err(|error| anyhow!(explain(&error.without_url())))?;
         if response.status() == StatusCode::NOT_FOUND {
             return Ok(None);
         }

@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use kesbox_keystore::{CacheSettings, EtcdSettings, EtcdTls, StoreSettings};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::scalar::{Period, Scalar, duration};
-use crate::tls::pem::read_certificates;
-use kesbox_base::files::{self, MIB};
+use crate::tls::client::{self, Trust};
+use crate::tls::{Authorities, key_pair, pem};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -83,17 +83,19 @@ impl Section {
 
 impl EtcdTlsSection {
     fn read(self, base: &Path) -> Result<EtcdTls> {
-        // etcd's client would skip a damaged certificate in silence, and then trust nobody.
-        for Scalar(path) in [&self.ca].into_iter().chain(&self.cert) {
-            read_certificates(&base.join(path))?;
-        }
-        let read = |Scalar(path)| files::read_text(&base.join(path), MIB).map(String::into_bytes);
-        let identity = match (self.cert, self.key) {
-            (Some(cert), Some(key)) => Some((read(cert)?, read(key)?.into())),
+        let own = match (self.cert, self.key) {
+            (Some(cert), Some(key)) => {
+                let password =
+                    || Err(anyhow!("the key is encrypted; decrypt it with `openssl pkey`"));
+                Some(key_pair::read(&base.join(cert.0), &base.join(key.0), password)?)
+            }
             (None, None) => None,
             _ => bail!("set both `cert` and `key`, or neither"),
         };
-        Ok(EtcdTls { ca: read(self.ca)?, identity })
+        let trusted = pem::read_authorities(&base.join(self.ca.0))?;
+        let certificates = [trusted.clone(), own.iter().flat_map(|own| own.cert.clone()).collect()];
+        let trust = Trust::Authorities { authorities: Authorities::new(trusted)?, name: None };
+        Ok(EtcdTls { config: trust.into_tls(own)?.into(), certificates, explain: client::explain })
     }
 }
 

@@ -1,26 +1,34 @@
 //! The server's side of the handshake, which ends with the client's identity.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use jiff::{SignedDuration, Timestamp};
 use kesbox_policy::Identity;
-use rustls::crypto::aws_lc_rs;
-use rustls::pki_types::UnixTime;
+use rustls::ServerConfig;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::{HandshakeKind, ServerConfig};
+use rustls::sign::SingleCertAndKey;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
+use tokio_util::sync::CancellationToken;
 use zeroize::Zeroizing;
 
-use super::verifier::ClientVerifier;
-use super::{certificate, pem};
+use super::authorities::{Authorities, Distrust, DistrustKind};
+use super::provider::{provider, ticketer};
+use super::verifier::{ClientVerifier, REFUSAL};
+use super::{certificate, client, key_pair, pem};
 
 pub const HTTP2: &[u8] = b"h2";
 /// How long before a certificate's end the warnings begin.
 pub const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(30 * 24);
+
+/// Timers stand still while the machine is suspended, and do not follow a clock that is set.
+const LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(15);
 
 pub struct TlsSettings {
     pub key: PathBuf,
@@ -36,6 +44,7 @@ pub struct TlsSettings {
 pub struct Acceptor {
     tls: TlsAcceptor,
     verifier: Arc<ClientVerifier>,
+    retired: CancellationToken,
     /// When the first certificate in the server's chain expires.
     pub expiry: Timestamp,
     /// When the last of the client authorities expires.
@@ -55,7 +64,8 @@ impl Acceptor {
         );
         let password =
             || settings.password.clone().context("the key is encrypted; set tls.password");
-        let key = pem::read_private_key(&settings.key, password).context("tls.key")?;
+        let key =
+            Zeroizing::new(pem::read_private_key(&settings.key, password).context("tls.key")?);
         let authorities = settings.client_ca.as_deref().map(pem::read_authorities);
         let authorities = authorities.transpose().context("tls.ca")?;
 
@@ -68,21 +78,26 @@ impl Acceptor {
         let identities = |all: &[_]| all.iter().map(certificate::identity_of).collect();
         let identities: Option<Result<_>> = authorities.as_deref().map(identities);
 
-        let provider = Arc::new(aws_lc_rs::default_provider());
-        let verifier = ClientVerifier::new(authorities, settings.certificate_required, &provider);
-        let verifier = Arc::new(verifier.context("tls.ca")?);
-        let mut config = ServerConfig::builder_with_provider(provider)
+        let own = key_pair::new(chain, &key)
+            .with_context(|| format!("tls.key: {} and {cert}", settings.key.display()))?;
+        let trusted = authorities.map(Authorities::new).transpose().context("tls.ca")?;
+        let verifier = Arc::new(ClientVerifier::new(trusted, settings.certificate_required));
+        let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier.clone())
-            .with_single_cert(chain, key)
-            .with_context(|| {
-                format!("tls.key: {} is not the key of {cert}", settings.key.display())
-            })?;
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
         config.alpn_protocols = vec![HTTP2.to_vec(), b"http/1.1".to_vec()];
-        config.ticketer = aws_lc_rs::Ticketer::new()?;
+        config.ticketer = ticketer()?;
         let tls = Arc::new(config).into();
         let (ca_expiry, authorities) = (ca_expiry.into_iter().max(), identities.transpose()?);
-        Ok(Self { tls, verifier, expiry, ca_expiry, authorities })
+        Ok(Self {
+            tls,
+            verifier,
+            retired: CancellationToken::new(),
+            expiry,
+            ca_expiry,
+            authorities,
+        })
     }
 
     /// When the certificates end, each with the name of its setting.
@@ -95,16 +110,63 @@ impl Acceptor {
         &self,
         tcp: Tcp,
     ) -> Result<(TlsStream<Tcp>, Option<Identity>)> {
-        let stream = self.tls.accept(tcp).await?;
-        let session = stream.get_ref().1;
-        let Some([first, rest @ ..]) = session.peer_certificates() else {
-            return Ok((stream, None));
+        let handshake = async {
+            self.tls.accept(tcp).await.map_err(|error| match REFUSAL.with(Cell::take) {
+                Some(distrust) => with_remedy(distrust),
+                None => anyhow!(client::explain(&error)),
+            })
         };
-        // Each resumption earns a new ticket, which could carry a certificate past its expiry.
-        if session.handshake_kind() == Some(HandshakeKind::Resumed) {
-            self.verifier.verify_client_cert(first, rest, UnixTime::now())?;
+        let stream = REFUSAL.scope(Cell::default(), handshake).await?;
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+        // A resumed session has had no check, and earns a ticket that could outlive the chain.
+        self.trusted_until(chain)?;
+        let identity = chain.first().map(certificate::identity_of).transpose()?;
+        Ok((stream, identity))
+    }
+
+    /// Waits until the chain of an open connection is no longer trusted, and says why. `current`
+    /// gives the acceptor that is in force.
+    pub async fn until_distrusted(
+        chain: &[CertificateDer<'_>],
+        current: impl Fn() -> Arc<Self>,
+    ) -> anyhow::Error {
+        loop {
+            let acceptor = current();
+            let end = match acceptor.trusted_until(chain) {
+                Ok(end) => end,
+                Err(why) => return why,
+            };
+            let expiry = async {
+                // A certificate is valid through its last second.
+                let left = || end.duration_since(Timestamp::now()) + SignedDuration::from_secs(1);
+                while let Ok(left) = Duration::try_from(left()) {
+                    tokio::time::sleep(left.min(LOOK_AT_THE_CLOCK)).await;
+                }
+            };
+            acceptor.retired.run_until_cancelled(expiry).await;
         }
-        let identity = certificate::identity_of(first)?;
-        Ok((stream, Some(identity)))
+    }
+
+    /// Has every open connection checked again. Call it once another acceptor is in force.
+    pub fn retire(&self) {
+        self.retired.cancel();
+    }
+
+    fn trusted_until(&self, chain: &[CertificateDer]) -> Result<Timestamp> {
+        let [first, rest @ ..] = chain else {
+            ensure!(!self.verifier.client_auth_mandatory(), "the client sent no certificate");
+            return Ok(Timestamp::MAX);
+        };
+        self.verifier.trusted_until(first, rest, UnixTime::now()).map_err(with_remedy)
+    }
+}
+
+fn with_remedy(distrust: Distrust) -> anyhow::Error {
+    match distrust.kind {
+        DistrustKind::UnknownIssuer => anyhow!(
+            "{distrust}; `tls.auth: on` admits only what `tls.ca` holds or has signed, \
+             and an API key needs `tls.auth: off`"
+        ),
+        _ => distrust.into(),
     }
 }

@@ -1,9 +1,17 @@
-//! Mutual TLS: key files, certificates and the handshake.
+//! Mutual TLS: key files, certificates and both sides of the handshake.
 
 mod acceptor;
+mod authorities;
+mod aws_lc;
 pub mod certificate;
+pub mod client;
+mod forms;
+pub mod key_pair;
 pub mod pem;
+mod provider;
+mod signatures;
 pub mod traditional_pem;
 mod verifier;
 
 pub use acceptor::{Acceptor, EXPIRY_WARNING, HTTP2, TlsSettings};
+pub use authorities::{Authorities, Distrust, DistrustKind};

@@ -1,63 +1,66 @@
 //! What a client must prove in the handshake.
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::cell::Cell;
+use std::collections::HashMap;
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
-use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer, UnixTime};
-use rustls::server::WebPkiClientVerifier;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{
-    CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore,
-    SignatureScheme,
-};
+use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 use sha2::{Digest, Sha256};
 
-use super::certificate;
+use super::authorities::{Authorities, Distrust, Usage};
+use super::signatures;
 
 const REMEMBERED_CHAINS: usize = 16_384;
+
+tokio::task_local! {
+    /// rustls's error decides the alert, and so has no room for the reason. This carries it.
+    pub(super) static REFUSAL: Cell<Option<Distrust>>;
+}
 
 /// Always demands possession of the first certificate's key; with authorities, also a chain.
 #[derive(Debug)]
 pub(super) struct ClientVerifier {
     authorities: Option<Authorities>,
+    hints: Vec<DistinguishedName>,
     certificate_required: bool,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-#[derive(Debug)]
-struct Authorities {
-    certificates: Vec<CertificateDer<'static>>,
-    chains: Arc<dyn ClientCertVerifier>,
-    /// Hashes of chains that passed. Checking one again would be half of a handshake's work, and
-    /// with the same bytes and authorities, only the date can change the outcome.
-    passed: Mutex<HashSet<[u8; 32]>>,
+    /// Hashes of chains that passed, with when, and until when. Checking one again would be half
+    /// of a handshake's work, and with the same authorities only the date can change the outcome.
+    passed: Mutex<HashMap<[u8; 32], (UnixTime, Timestamp)>>,
 }
 
 impl ClientVerifier {
-    pub(super) fn new(
-        authorities: Option<Vec<CertificateDer<'static>>>,
-        certificate_required: bool,
-        provider: &Arc<CryptoProvider>,
-    ) -> anyhow::Result<Self> {
-        let authorities = authorities.map(|certificates| {
-            let mut roots = RootCertStore::empty();
-            certificates.iter().try_for_each(|certificate| roots.add(certificate.clone()))?;
-            let chains =
-                WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
-            anyhow::Ok(Authorities {
-                certificates,
-                chains: chains.build()?,
-                passed: Mutex::default(),
-            })
-        });
-        Ok(Self {
-            authorities: authorities.transpose()?,
-            certificate_required,
-            algorithms: provider.signature_verification_algorithms,
-        })
+    pub(super) fn new(authorities: Option<Authorities>, certificate_required: bool) -> Self {
+        let hints = authorities.as_ref().map(Authorities::subjects).unwrap_or_default();
+        Self { authorities, hints, certificate_required, passed: Mutex::default() }
+    }
+
+    /// The last second for which the chain is known to be trusted.
+    pub(super) fn trusted_until(
+        &self,
+        first: &CertificateDer,
+        rest: &[CertificateDer],
+        now: UnixTime,
+    ) -> Result<Timestamp, Distrust> {
+        let Some(authorities) = &self.authorities else { return Ok(Timestamp::MAX) };
+        let hashes = std::iter::once(first).chain(rest).map(Sha256::digest);
+        let hash = hashes.fold(Sha256::new(), Sha256::chain_update).finalize().into();
+        if let Some(&(checked, end)) = self.passed.lock().get(&hash)
+            && checked <= now
+            && now.as_secs().cast_signed() <= end.as_second()
+        {
+            return Ok(end);
+        }
+        let end = authorities.verify(first, rest, Usage::Client, now)?;
+        let mut passed = self.passed.lock();
+        if passed.len() >= REMEMBERED_CHAINS {
+            passed.clear();
+        }
+        passed.insert(hash, (now, end));
+        Ok(end)
     }
 }
 
@@ -67,7 +70,7 @@ impl ClientCertVerifier for ClientVerifier {
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.authorities.as_ref().map_or(&[], |trusted| trusted.chains.root_hint_subjects())
+        &self.hints
     }
 
     fn verify_client_cert(
@@ -76,28 +79,12 @@ impl ClientCertVerifier for ClientVerifier {
         rest: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        let Some(trusted) = &self.authorities else { return Ok(ClientCertVerified::assertion()) };
-        // A self-signed certificate listed in `tls.ca` is its own chain, even when it is marked
-        // as an authority, as OpenSSL marks them by default.
-        if trusted.certificates.contains(first)
-            && certificate::suits_a_client_now(first).unwrap_or(false)
-        {
+        let Err(distrust) = self.trusted_until(first, rest, now) else {
             return Ok(ClientCertVerified::assertion());
-        }
-        let chain = || std::iter::once(first).chain(rest);
-        let hashes = chain().map(Sha256::digest);
-        let hash = hashes.fold(Sha256::new(), Sha256::chain_update).finalize().into();
-        let has_passed = trusted.passed.lock().contains(&hash);
-        if has_passed && chain().all(|link| certificate::is_in_date(link, now)) {
-            return Ok(ClientCertVerified::assertion());
-        }
-        let verified = trusted.chains.verify_client_cert(first, rest, now)?;
-        let mut passed = trusted.passed.lock();
-        if passed.len() >= REMEMBERED_CHAINS {
-            passed.clear();
-        }
-        passed.insert(hash);
-        Ok(verified)
+        };
+        let error = distrust.for_the_peer().into();
+        let _ = REFUSAL.try_with(|refusal| refusal.set(Some(distrust)));
+        Err(error)
     }
 
     fn verify_tls12_signature(
@@ -106,16 +93,7 @@ impl ClientCertVerifier for ClientVerifier {
         first: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let public_key = public_key(first)?;
-        let key = webpki::RawPublicKeyEntity::try_from(&public_key)
-            .map_err(|_| CertificateError::BadEncoding)?;
-        // In TLS 1.2 a scheme does not fix the curve, so it stands for several algorithms.
-        let schemes = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
-        schemes
-            .flat_map(|(_, algorithms)| algorithms.iter())
-            .any(|algorithm| key.verify_signature(*algorithm, message, signed.signature()).is_ok())
-            .then(HandshakeSignatureValid::assertion)
-            .ok_or(CertificateError::BadSignature.into())
+        signatures::verify_tls12(message, first, signed)
     }
 
     fn verify_tls13_signature(
@@ -124,18 +102,12 @@ impl ClientCertVerifier for ClientVerifier {
         first: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let key = public_key(first)?;
-        rustls::crypto::verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)
+        signatures::verify_tls13(message, first, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        signatures::schemes()
     }
-}
-
-/// Signatures are checked against the very bytes that the identity hashes.
-fn public_key<'a>(first: &'a CertificateDer) -> Result<SubjectPublicKeyInfoDer<'a>, Error> {
-    certificate::public_key_of(first).map_err(|_| CertificateError::BadEncoding.into())
 }
 
 #[cfg(test)]
@@ -167,9 +139,8 @@ mod tests {
         let (short, long) = (leaf(2025), leaf(2040));
         let forged = params("leaf", 2040, IsCa::NoCa).self_signed(&key()).unwrap();
 
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let verifier =
-            ClientVerifier::new(Some(vec![root.der().clone()]), true, &provider).unwrap();
+        let authorities = Authorities::new(vec![root.der().clone()]).unwrap();
+        let verifier = ClientVerifier::new(Some(authorities), true);
         let rest = [middle.der().clone()];
         for (first, rest, year, passes) in [
             (&short, &rest[..], 2024, true),

@@ -14,8 +14,7 @@ use super::ls::Listing;
 use super::output::{self, Format};
 use super::policy::rule_rows;
 use crate::client::{self, ApiKey, ConnectionArgs, route};
-use crate::files::{self, MIB};
-use crate::tls::{certificate, pem};
+use crate::tls::{key_pair, pem};
 use crate::wire::{self, IdentityInfo};
 
 #[derive(clap::Args)]
@@ -34,9 +33,9 @@ pub struct IdentityArgs {
 enum IdentityCommand {
     /// Make an API key and, if asked, its key and certificate files
     New(new::New),
-    /// Print the identity of an API key or a certificate
+    /// Print the identity of an API key, a certificate, a request, or a public or private key
     Of {
-        /// An API key or a PEM file [default: standard input]
+        /// An API key, or a PEM or DER file [default: standard input]
         #[arg(value_name = "KEY_OR_FILE")]
         source: Option<String>,
     },
@@ -76,7 +75,7 @@ fn print_bare(text: &str) -> Result<()> {
 enum Source {
     ApiKey(ApiKey),
     PrivateKey(ApiKey),
-    Certificate(Identity),
+    Other(Identity),
 }
 
 impl Source {
@@ -88,7 +87,7 @@ impl Source {
     fn read(argument: Option<String>) -> Result<Self> {
         match argument {
             Some(path) if Self::is_file_name(&path) => {
-                let text = Zeroizing::new(files::read_text(Path::new(&path), MIB)?);
+                let text = pem::read_as_pem(Path::new(&path))?;
                 Self::parse(&text).context(path)
             }
             argument => Self::parse(&input::text_or_stdin(argument, "API key")?),
@@ -96,12 +95,13 @@ impl Source {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        if text.contains("CERTIFICATE-----") {
-            Ok(Self::Certificate(certificate::identity_of(&pem::parse_certificates(text)?[0])?))
+        if let Some(identity) = pem::parse_identity(text)? {
+            Ok(Self::Other(identity))
         } else if text.contains("-----") {
             let key = pem::parse_private_key(text, || client::key_password("Password: "))?;
-            let key = ApiKey::from_private_key(&Zeroizing::new(key));
-            key.map(Self::PrivateKey).context("give this key's certificate instead")
+            let key = Zeroizing::new(key);
+            let api_key = ApiKey::from_private_key(&key).map(Self::PrivateKey);
+            api_key.or_else(|_| key_pair::identity_of(&key).map(Self::Other))
         } else {
             text.parse().map(Self::ApiKey).context("expected a PEM file or an API key")
         }
@@ -110,7 +110,7 @@ impl Source {
     fn identity(&self) -> Identity {
         match self {
             Self::ApiKey(key) | Self::PrivateKey(key) => key.identity(),
-            Self::Certificate(identity) => *identity,
+            Self::Other(identity) => *identity,
         }
     }
 }

@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 use super::{Entry, Source};
 use crate::files::{self, MIB};
 use crate::migrate::kes_config::VaultStore;
-use crate::vault::{Vault, VaultRefusal, VaultSettings};
+use crate::vault::{Vault, VaultRefusal, VaultSettings, VaultUnreachable};
 
 /// Requests in flight: enough to hide a network's latency, few enough for a Vault that KES uses.
 const READERS: usize = 8;
@@ -38,12 +38,16 @@ impl VaultKv {
         let token = (!has_login).then(|| std::env::var("VAULT_TOKEN")).transpose().context(
             "keystore.vault has no approle or kubernetes login; add one, or set VAULT_TOKEN",
         )?;
+        // As in KES, the variables fill in what the file leaves out.
+        let usual =
+            VaultSettings::from_env_for(settings.endpoint.get().unwrap_or_default().into())?;
+        let own_certificate = settings.tls.cert.path().zip(settings.tls.key.path());
         let vault = Vault::new(&VaultSettings {
-            address: settings.endpoint.get().unwrap_or_default().into(),
             token: token.map(Zeroizing::new),
-            namespace: settings.namespace.get().map(String::from),
-            ca: settings.tls.ca.path(),
-            client_certificate: settings.tls.cert.path().zip(settings.tls.key.path()),
+            namespace: settings.namespace.get().map(String::from).or(usual.namespace),
+            ca: settings.tls.ca.path().or(usual.ca),
+            client_certificate: own_certificate.or(usual.client_certificate),
+            ..usual
         })?;
         let mut store = Self { vault, settings, is_v2 };
         store.log_in()?;
@@ -139,7 +143,18 @@ impl VaultKv {
 
 impl Source for VaultKv {
     fn names(&self) -> Result<Vec<String>> {
-        self.vault.list(&self.path("metadata", "")).with_context(|| format!("cannot list {self}"))
+        let path = self.path("metadata", "");
+        self.vault.list(&path).map_err(|error| {
+            let status = error.downcast_ref().map(|refusal: &VaultRefusal| refusal.status);
+            error.context(match status {
+                // KES itself can work without that right.
+                Some(StatusCode::FORBIDDEN) => format!(
+                    "cannot list {self}; add this to the policy of KES's role: \
+                     path \"{path}/*\" {{ capabilities = [\"list\"] }}"
+                ),
+                _ => format!("cannot list {self}"),
+            })
+        })
     }
 
     fn read(&mut self, names: &[String]) -> Result<Vec<Entry>> {
@@ -171,6 +186,7 @@ fn status(entry: &Entry) -> Option<StatusCode> {
 
 /// Whether the fault is Vault's and not the entry's, so that trying the rest is pointless.
 fn is_outage(entry: &Entry) -> bool {
-    status(entry).is_some_and(|status| status.is_server_error())
-        || entry.as_ref().is_err_and(|error| error.is::<reqwest::Error>())
+    entry.as_ref().is_err_and(|error| {
+        error.is::<VaultUnreachable>() || error.downcast_ref().is_some_and(VaultRefusal::is_outage)
+    })
 }

@@ -1,63 +1,39 @@
 //! A small blocking client for HashiCorp Vault's HTTP API.
 
+use std::collections::BTreeSet;
 use std::io::Read;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::blocking::Client;
-use reqwest::header::HeaderValue;
-use reqwest::{Certificate, Identity, Method, StatusCode, Url, redirect};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::header::{HeaderValue, RETRY_AFTER};
+use reqwest::{Method, StatusCode, Url, redirect};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use zeroize::Zeroizing;
 
-use crate::files::{self, MIB};
-use crate::tls::pem;
+mod settings;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub use settings::VaultSettings;
+
+use crate::files::MIB;
+use crate::tls::client::explain;
+
+/// How long one request waits for a rate limit or a lagging replica.
+const PATIENCE: Duration = Duration::from_secs(120);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// Room for a listing of a million long names.
 const REPLY_LIMIT: u64 = 128 * MIB;
 
-/// Where a Vault is and how to talk to it.
-#[derive(Clone, Default)]
-pub struct VaultSettings {
-    /// `https://host:port` or `http://host:port`.
-    pub address: String,
-    pub token: Option<Zeroizing<String>>,
-    pub namespace: Option<String>,
-    /// PEM certificates to trust instead of the system's.
-    pub ca: Option<PathBuf>,
-    /// A PEM certificate and its private key.
-    pub client_certificate: Option<(PathBuf, PathBuf)>,
-}
-
-impl VaultSettings {
-    /// Reads the variables that Vault's own command line uses, and the token that `vault login`
-    /// leaves in `~/.vault-token`.
-    pub fn from_env() -> Result<Self> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let path = |name| variable(name).map(PathBuf::from);
-        let saved_token = path("HOME").map(|home| home.join(".vault-token"));
-        let token = match (variable("VAULT_TOKEN"), saved_token) {
-            (Some(token), _) => Some(token),
-            (None, Some(file)) if file.exists() => Some(files::read_text(&file, MIB)?),
-            (None, _) => None,
-        };
-        let client_certificate = match (path("VAULT_CLIENT_CERT"), path("VAULT_CLIENT_KEY")) {
-            (Some(certificate), Some(key)) => Some((certificate, key)),
-            (None, None) => None,
-            _ => anyhow::bail!("set both VAULT_CLIENT_CERT and VAULT_CLIENT_KEY, or neither"),
-        };
-        Ok(Self {
-            address: variable("VAULT_ADDR").context("set VAULT_ADDR to the address of Vault")?,
-            token: token.map(Zeroizing::new),
-            namespace: variable("VAULT_NAMESPACE"),
-            ca: path("VAULT_CACERT"),
-            client_certificate,
-        })
-    }
+/// No answer came, or only part of one. Find it with `anyhow::Error::is`.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot reach Vault at {address}: {why}")]
+pub struct VaultUnreachable {
+    address: Url,
+    why: String,
 }
 
 /// Vault answered, and said no. Find it with `anyhow::Error::downcast_ref`.
@@ -77,6 +53,7 @@ pub struct Vault {
     address: Url,
     token: Option<HeaderValue>,
     namespace: Option<String>,
+    retries: u32,
 }
 
 impl Vault {
@@ -90,25 +67,20 @@ impl Vault {
             })?;
         // A standby node redirects once to the active one, but never down to plain HTTP.
         let mut http = Client::builder()
-            .timeout(TIMEOUT)
+            .tls_backend_preconfigured(settings.tls()?)
+            .timeout(settings.timeout.unwrap_or(Duration::from_secs(60)))
             .redirect(redirect::Policy::limited(1))
             .https_only(address.scheme() == "https");
-        if let Some(ca) = &settings.ca {
-            let roots = pem::read_authorities(ca)?.into_iter().map(|ca| Certificate::from_der(&ca));
-            http = http.tls_certs_only(roots.collect::<Result<Vec<_>, _>>()?);
-        }
-        if let Some((certificate, key)) = &settings.client_certificate {
-            let key_pem = Zeroizing::new(files::read_text(key, MIB)?);
-            let pair = Zeroizing::new([&*files::read_text(certificate, MIB)?, &key_pem].join("\n"));
-            http = http.identity(Identity::from_pem(pair.as_bytes()).with_context(|| {
-                format!("{} and {} are not a PEM key pair", certificate.display(), key.display())
-            })?);
+        if let Some(proxy) = &settings.proxy {
+            let proxy = reqwest::Proxy::all(proxy).ok().context("VAULT_PROXY_ADDR is not a URL")?;
+            http = http.proxy(proxy);
         }
         Ok(Self {
             http: http.build().context("cannot set up TLS for Vault")?,
             address,
             token: settings.token.as_deref().map(|token| token_header(token)).transpose()?,
             namespace: settings.namespace.clone(),
+            retries: settings.retries.unwrap_or(2),
         })
     }
 
@@ -148,7 +120,19 @@ impl Vault {
         struct Listing {
             keys: Vec<String>,
         }
-        Ok(self.read(path, "list=true")?.map_or_else(Vec::new, |listing: Listing| listing.keys))
+        // An OpenBao policy can cut each listing short, with no sign of it. Vault ignores `after`.
+        let (mut names, mut query) = (BTreeSet::new(), "list=true".to_owned());
+        loop {
+            let known = names.len();
+            let page = self.read(path, &query)?.map_or_else(Vec::new, |page: Listing| page.keys);
+            if let Some(last) = page.last() {
+                query = format!("list=true&after={}", utf8_percent_encode(last, NON_ALPHANUMERIC));
+            }
+            names.extend(page);
+            if names.len() == known {
+                return Ok(names.into_iter().collect());
+            }
+        }
     }
 
     /// Posts `body` and returns the reply's `data`.
@@ -179,13 +163,20 @@ impl Vault {
         if let Some(body) = body {
             request = request.json(body);
         }
-        let unreachable = || format!("cannot reach Vault at {}", self.address);
-        let response = request.send().with_context(unreachable)?;
+        let unreachable = |error: &(dyn std::error::Error + 'static)| VaultUnreachable {
+            address: self.address.clone(),
+            why: explain(error),
+        };
+        let retries = if method == Method::GET { self.retries } else { 0 };
+        let response = persist(&request, retries).map_err(|error| unreachable(&error))?;
         let status = response.status();
         // Sized up front, so that growing leaves no copy of a secret behind.
         let expected = response.content_length().unwrap_or(0).min(REPLY_LIMIT);
         let mut reply = Zeroizing::new(Vec::with_capacity(expected as usize + 1));
-        response.take(REPLY_LIMIT + 1).read_to_end(&mut reply).with_context(unreachable)?;
+        response
+            .take(REPLY_LIMIT + 1)
+            .read_to_end(&mut reply)
+            .map_err(|error| unreachable(&error))?;
         ensure!(
             reply.len() as u64 <= REPLY_LIMIT,
             "Vault's reply for {path} is over the limit of {REPLY_LIMIT} bytes"
@@ -212,7 +203,41 @@ impl Vault {
     }
 }
 
+/// Sends the request until Vault takes it up. After an outage, which leaves open whether it did,
+/// it is sent again only `retries` times.
+fn persist(request: &RequestBuilder, mut retries: u32) -> reqwest::Result<Response> {
+    let (started, mut pause) = (Instant::now(), FIRST_PAUSE);
+    loop {
+        let outcome = request.try_clone().expect("no body is a stream").send();
+        let status = outcome.as_ref().map(Response::status).ok();
+        let asked = outcome
+            .as_ref()
+            .ok()
+            .and_then(|response| response.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok());
+        let wait = pause.max(Duration::from_secs(asked.unwrap_or(0)).min(LONGEST_PAUSE));
+        match status {
+            Some(status) if is_put_off(status) && started.elapsed() < PATIENCE => {}
+            _ if retries > 0 && status.is_none_or(|status| status.is_server_error()) => {
+                retries -= 1
+            }
+            _ => return outcome,
+        }
+        std::thread::sleep(wait);
+        pause = LONGEST_PAUSE.min(pause * 2);
+    }
+}
+
+/// A rate limit, or a replica that has not caught up.
+fn is_put_off(status: StatusCode) -> bool {
+    matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::PRECONDITION_FAILED)
+}
+
 impl VaultRefusal {
+    /// Whether the fault is Vault's, and not that of the path.
+    pub fn is_outage(&self) -> bool {
+        self.status.is_server_error() || is_put_off(self.status)
+    }
+
     fn is_absence(&self) -> bool {
         self.status == StatusCode::NOT_FOUND && self.reason == NO_REASON
     }
