@@ -49,6 +49,11 @@ groups:
         expr: kesbox_fault{fault="no_room_for_changes"} == 1
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} refuses changes to keys until its state folder has more room."}
+      - alert: KesboxMoveUnfinished
+        expr: kesbox_fault{fault="moving_from_kes"} == 1
+        for: 1d
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} creates and rotates no key until kesbox migrate --finish is run."}
       - alert: KesboxNoValidPolicy
         expr: kesbox_policy_valid == 0
         for: 1m

@@ -18,6 +18,8 @@ pub enum Action {
     KeyRestore,
     KeyPurge,
     Migrate,
+    MigrateBegin,
+    MigrateFinish,
     Rewrap,
     Recover,
     Custodians,
@@ -67,6 +69,10 @@ impl Change {
         let action = json!(action);
         let subject = Subject { id, action, identity: None, key: None, policy_bundle_sha256: None };
         Self { subject, details: Map::new() }
+    }
+
+    pub fn is(&self, action: Action) -> bool {
+        self.subject.action == json!(action)
     }
 
     /// Names the client that asked for the change.

@@ -34,6 +34,11 @@ pub enum Failure {
     Busy(&'static str),
     #[error("the disk is nearly full, so keys cannot be changed")]
     NoRoom,
+    #[error(
+        "a move from KES is under way, so keys cannot be created or rotated; \
+         once KES has stopped, end it with `kesbox migrate --finish`"
+    )]
+    MovingFromKes,
     #[error("{0}")]
     Invalid(&'static str),
     /// The caller may make the call, but the active bundle forbids this effect of it.

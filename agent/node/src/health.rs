@@ -56,6 +56,9 @@ impl Node {
         if !self.has_room_for_changes() {
             faults.insert(Fault::NoRoomForChanges, Failure::NoRoom.to_string());
         }
+        if self.kes_move.was_under_way() {
+            faults.insert(Fault::MovingFromKes, Failure::MovingFromKes.to_string());
+        }
         NodeStatus {
             version: VERSION.to_owned(),
             started_at: self.started_at,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use kesbox_audit::{Change, PendingChange};
+use kesbox_audit::{Action, Change, PendingChange};
 use kesbox_keystore::{Approver, KeyError, Keystore};
 use kesbox_policy::{Identity, Rate, Request, Rules};
 use parking_lot::Mutex;
@@ -30,6 +30,8 @@ pub(crate) struct Asker {
 struct Approval {
     node: Arc<Node>,
     asker: Option<Asker>,
+    /// Whether it makes key material, which a KES that serves beside us would not have.
+    adds_material: bool,
     progress: Mutex<Progress>,
 }
 
@@ -49,8 +51,10 @@ impl Node {
         asker: Option<Asker>,
         work: impl FnOnce(Keystore) -> F,
     ) -> (Result<T>, Option<Grounds>) {
+        let adding = [Action::KeyCreate, Action::KeyImport, Action::KeyRotate];
+        let adds_material = adding.into_iter().any(|action| change.is(action));
         let progress = Progress { unlogged: Some(change), ..Progress::default() }.into();
-        let approval = Arc::new(Approval { node: self.clone(), asker, progress });
+        let approval = Arc::new(Approval { node: self.clone(), asker, adds_material, progress });
         let outcome = work(self.keystore.approved_by(approval.clone())).await;
         let Progress { logged, refusal, grounds, .. } =
             std::mem::take(&mut *approval.progress.lock());
@@ -79,6 +83,9 @@ impl Approval {
             let rules = self.progress.lock().grounds.insert(grounds).rules.clone();
             payer = Some((*identity, rates?.changes.unwrap_or(Rate::OF_CHANGES)));
             condition(&rules)?;
+        }
+        if self.adds_material && node.kes_move.is_under_way_at(&node.keystore, generation).await? {
+            return Err(Failure::MovingFromKes);
         }
         // A later attempt at the same change is logged and paid for already.
         let Some(change) = self.progress.lock().unlogged.take() else { return Ok(()) };

@@ -9,6 +9,7 @@ mod failure;
 pub mod gate;
 mod health;
 pub mod hsms;
+pub mod kes_move;
 mod key_change;
 mod key_watch;
 mod node;

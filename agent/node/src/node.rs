@@ -15,6 +15,7 @@ use super::hsms::Hsms;
 use super::request_metrics::RequestMetrics;
 use crate::config::{ApiSettings, Config};
 use crate::disks::Disks;
+use crate::kes_move::KesMove;
 use crate::key_watch::KeyWatch;
 use crate::rules::{Plan, RuleSource};
 use crate::shares::Shares;
@@ -35,6 +36,7 @@ pub struct Node {
     pub(crate) audit: AuditLog,
     pub(crate) metrics: RequestMetrics,
     pub(crate) shares: Shares,
+    pub(crate) kes_move: KesMove,
     pub(crate) disks: Disks,
     pub log_limit: LogLimit,
     /// The runtime for work that must outlive the request that asks for it.
@@ -83,6 +85,7 @@ impl Node {
             audit,
             metrics: RequestMetrics::new(std::thread::available_parallelism()?.get()),
             shares: Shares::default(),
+            kes_move: KesMove::default(),
             disks: Disks::of(config),
             log_limit: LogLimit::default(),
             control: Handle::current(),

@@ -5,22 +5,33 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use globset::Glob;
 use kesbox_jobs::Session;
-use kesbox_jobs::migrate::{self, Selection};
+use kesbox_jobs::migrate::{self, Kes, Report, Selection, Source};
 
 use super::output::{Inert, print_json, print_line};
 use super::terminal::Terminal;
-use crate::migrate::{Equivalent, KesFacts, source};
+use crate::client::AccessArgs;
+use crate::migrate::{Equivalent, KesFacts, RunningKes, source};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("job").required(true).multiple(true))]
 pub struct Args {
     /// KES's configuration file; run in KES's working directory and with its variables
-    #[arg(long, value_name = "KES_CONFIG")]
-    from: PathBuf,
+    #[arg(long, value_name = "KES_CONFIG", required_unless_present = "finish")]
+    from: Option<PathBuf>,
 
     /// The configuration file of an initialised kesbox, which may be serving
     #[arg(long, value_name = "CONFIG", group = "job")]
     to: Option<PathBuf>,
+
+    /// Compare the keys with the running KES at these addresses, and refuse new keys and rotations
+    /// until --finish
+    #[arg(long, value_name = "ADDRESS", requires = "to")]
+    #[arg(conflicts_with_all = ["dry_run", "only", "rename", "finish"])]
+    kes: Option<String>,
+
+    /// End the move once KES has stopped; with --from, only after copying what KES has gained
+    #[arg(long, requires = "to", conflicts_with = "dry_run")]
+    finish: bool,
 
     /// Read and check every key, and open no target
     #[arg(long, group = "job")]
@@ -48,6 +59,9 @@ pub struct Args {
     /// KES's flag for replacing keys, which is refused
     #[arg(short, long, hide = true)]
     force: bool,
+
+    #[command(flatten, next_help_heading = "Connection to KES")]
+    access: AccessArgs,
 }
 
 #[derive(clap::Args)]
@@ -63,6 +77,10 @@ pub struct SelectionArgs {
     /// Move a key under another name; repeat for more
     #[arg(long, value_name = "OLD=NEW", allow_hyphen_values = true, value_parser = old_and_new)]
     rename: Vec<(String, String)>,
+
+    /// Accept a source of exactly 1,025 entries, which is where `kes migrate` stops
+    #[arg(long)]
+    source_is_whole: bool,
 }
 
 impl SelectionArgs {
@@ -71,6 +89,7 @@ impl SelectionArgs {
             only: self.only.as_ref().map(Glob::compile_matcher),
             skip: self.skip.iter().cloned().collect(),
             rename: self.rename.iter().cloned().collect(),
+            is_known_whole: self.source_is_whole,
         }
     }
 }
@@ -82,23 +101,47 @@ impl Args {
             "kesbox never replaces a key; run without --force to see what differs"
         );
         kesbox_keystore::secret::harden_process()?;
-        if let Some(folder) = &self.write_config {
-            return self.write_config(folder);
+        if let (Some(from), Some(folder)) = (&self.from, &self.write_config) {
+            return self.write_config(from, folder);
         }
 
-        let mut source = source::open(&self.from)?;
+        let source = self.from.as_deref().map(source::open).transpose()?;
         let session = self.to.as_deref().filter(|_| !self.dry_run).map(Session::new).transpose()?;
-        let selection = self.selection.selection();
-        let report = migrate::run(session.as_ref(), &mut *source, &selection, &Terminal)?;
-        match self.json {
-            true => print_json(&report)?,
-            false => report.show(&*source, self.dry_run, &Terminal)?,
+        if let Some(mut source) = source {
+            let report = self.copy(session.as_ref(), &mut *source)?;
+            match self.json {
+                true => print_json(&report)?,
+                false => report.show(&*source, self.dry_run, &Terminal)?,
+            }
+            report.expect_complete()?;
         }
-        report.expect_complete()
+        let verdict = match session {
+            Some(session) if self.finish => match migrate::finish(&session)? {
+                true => "The move has ended, and keys can be created and rotated again.",
+                false => "No move was under way.",
+            },
+            _ if self.kes.is_some() => {
+                "Clients can move now. kesbox creates and rotates no key until `migrate --finish`."
+            }
+            _ => return Ok(()),
+        };
+        if self.json { Ok(()) } else { print_line(verdict) }
     }
 
-    fn write_config(&self, folder: &Path) -> Result<()> {
-        let equivalent = Equivalent::of(&self.from, &self.facts)?;
+    fn copy(&self, session: Option<&Session>, source: &mut dyn Source) -> Result<Report> {
+        let selection = self.selection.selection();
+        let Some((addresses, session)) = self.kes.as_ref().zip(session) else {
+            return migrate::run(session, source, &selection, &Terminal);
+        };
+        let client = self.access.connect_to(addresses)?;
+        let each = client.each_server().map(|(address, client)| RunningKes { address, client });
+        let servers = Vec::from_iter(each);
+        let servers = Vec::from_iter(servers.iter().map(|kes| kes as &dyn Kes));
+        migrate::run_beside(&servers, session, source, &selection, &Terminal)
+    }
+
+    fn write_config(&self, from: &Path, folder: &Path) -> Result<()> {
+        let equivalent = Equivalent::of(from, &self.facts)?;
         let [config, sources] = equivalent.write(folder)?.map(|path| path.display().to_string());
         print_line(format_args!(
             "Wrote {} and {}. Read these first:",

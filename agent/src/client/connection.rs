@@ -28,6 +28,17 @@ pub struct ConnectionArgs {
     server: Option<String>,
 
     #[command(flatten)]
+    access: AccessArgs,
+
+    /// Accepted and ignored, as in KES
+    #[arg(short, long, hide = true)]
+    enclave: Option<String>,
+}
+
+// As whom to call a server, and how to know it.
+#[derive(clap::Args)]
+pub struct AccessArgs {
+    #[command(flatten)]
     credentials: CredentialArgs,
 
     /// Trust only the CAs in this file or folder, not the system's [env: KESBOX_CA]
@@ -37,10 +48,6 @@ pub struct ConnectionArgs {
     /// Accept any server certificate, and so anyone who intercepts the connection
     #[arg(short = 'k', long)]
     insecure: bool,
-
-    /// Accepted and ignored, as in KES
-    #[arg(short, long, hide = true)]
-    enclave: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -66,6 +73,17 @@ impl ConnectionArgs {
             (None, Some((name, list))) => parse_servers(&list).context(name)?,
             (None, None) => parse_servers(DEFAULT_SERVER)?,
         };
+        self.access.client_for(servers)
+    }
+}
+
+impl AccessArgs {
+    /// `list` is comma-separated.
+    pub fn connect_to(&self, list: &str) -> Result<Client> {
+        self.client_for(parse_servers(list)?)
+    }
+
+    fn client_for(&self, servers: Vec<Url>) -> Result<Client> {
         let credentials = self.credentials.read()?;
         let trust = match (self.insecure, self.ca.as_deref(), variable(CA)?) {
             (true, ..) => Trust::Anyone,

@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use api_key::{ApiKey, CertificateSpec};
-pub use connection::{ConnectionArgs, CredentialArgs};
+pub use connection::{AccessArgs, ConnectionArgs, CredentialArgs};
 pub use credentials::{KEY_PASSWORD_VARIABLE, key_password};
 pub use failure::Refused;
 pub use reqwest::Method;

@@ -113,7 +113,8 @@ impl Store {
             }
             (None, false) => bail!(
                 "{path} has the store {:?}, and only fs and vault can be read; \
-                 first copy it to an fs store with `kes migrate`, and compare the numbers of keys",
+                 first copy it to an fs store with the provider's own tool, as the manual shows; \
+                 `kes migrate` stops at 1,025 keys",
                 Vec::from_iter(others.keys())
             ),
         }

@@ -1,6 +1,7 @@
 //! `kesbox migrate`. No KES binary is at hand, so its stores are the files that real releases wrote.
 
 mod config;
+mod cut_over;
 mod folder;
 mod minio;
 mod vault;

@@ -74,7 +74,7 @@ impl ApiError {
             | Failure::NoRescue(_)
             | Failure::Forbidden(_)
             | Failure::Rules(RulesError::NotPermitted) => StatusCode::FORBIDDEN,
-            Failure::Mismatch(_) => StatusCode::CONFLICT,
+            Failure::Mismatch(_) | Failure::MovingFromKes => StatusCode::CONFLICT,
             Failure::TooOften(..) | Failure::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
             Failure::Rules(RulesError::Conflict | RulesError::Failed(_)) => StatusCode::BAD_GATEWAY,
             // Want of rules is not a 403, so that KES's SDK tries the next node.

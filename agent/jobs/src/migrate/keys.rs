@@ -14,6 +14,9 @@ use zeroize::Zeroizing;
 /// How many keys are in memory at once.
 const BATCH: usize = 500;
 
+/// How many keys `kes migrate` copies from a store that has more.
+const CUT_SHORT: usize = 1025;
+
 const NAME_RULE: &str = "a name takes 1 to 80 of A-Z a-z 0-9 _ -, and cannot begin or end with -";
 
 /// What KES stored under a name, or why that one entry cannot be read.
@@ -29,18 +32,20 @@ pub trait Source: Display {
 }
 
 /// Which entries to move, and under what names.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Selection {
     pub only: Option<GlobMatcher>,
     pub skip: BTreeSet<String>,
     /// A ciphertext does not depend on its key's name, so a key can move to another.
     pub rename: BTreeMap<String, String>,
+    /// Whether something else vouches that the source is not a copy that was cut short.
+    pub is_known_whole: bool,
 }
 
 /// Stores keys and says what became of each, as `Keystore::migrate_keys` does.
 pub type Target<'a> = dyn FnMut(Vec<(String, KesKey)>) -> Result<Vec<Result<Moved, KeyError>>> + 'a;
 
-/// Each entry of the source is in exactly one of the fields after `entries`.
+/// Each entry of the source is in exactly one of the fields from `skipped` to `not_moved`.
 #[derive(Default, Serialize)]
 pub struct Report {
     pub entries: usize,
@@ -54,6 +59,20 @@ pub struct Report {
     pub deleted_since: Vec<String>,
     /// The reason for each, by its name in the source.
     pub not_moved: BTreeMap<String, String>,
+    /// Present if the running KES was asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compared: Option<Comparison>,
+    /// Whether some key is in the form of KES's releases from 2024-02-29 on.
+    #[serde(skip)]
+    pub has_current_form: bool,
+}
+
+#[derive(Default, Serialize)]
+pub struct Comparison {
+    /// Keys under which each side opened the other's ciphertext.
+    pub proved: usize,
+    /// What is wrong with each of the others.
+    pub differences: BTreeMap<String, String>,
 }
 
 /// Moves the selected keys; without a target, only reads and checks them.
@@ -66,6 +85,12 @@ pub fn move_keys(
     let all = BTreeSet::from_iter(source.names()?);
     // An empty listing is also what a wrong prefix or K/V version gives.
     ensure!(!all.is_empty(), "{source} holds no keys; check that this is the store that KES uses");
+    ensure!(
+        all.len() != CUT_SHORT || selection.is_known_whole,
+        "{source} holds exactly 1,025 entries, which is where `kes migrate` and `kes key ls` stop \
+         without a word; compare it with the running KES by --kes, or count the keys with the \
+         original store's own tool and pass --source-is-whole"
+    );
     let names = selection.apply(&all)?;
     let mut report =
         Report { entries: all.len(), skipped: all.len() - names.len(), ..Report::default() };
@@ -76,6 +101,7 @@ pub fn move_keys(
         for (name, entry) in batch.iter().zip(source.read(batch)?) {
             match checked(selection.new_name(name), entry) {
                 Ok(key) => {
+                    report.has_current_form |= key.1.hmac.is_some();
                     old_names.push(name);
                     keys.push(key);
                 }
@@ -125,7 +151,8 @@ impl Selection {
 impl Report {
     fn count(&mut self, name: &str, outcome: Result<Moved, KeyError>) {
         const DIFFERENT: &str = "kesbox has other key material under this name; to keep both, \
-            delete the name in kesbox, migrate again and restore it";
+            delete the name in kesbox, migrate again and restore it. KES will not open what kesbox \
+            encrypted under that name, so then take KES out of the clients' endpoints at once";
         match outcome {
             Ok(Moved::Added) => self.added += 1,
             Ok(Moved::Present) => self.already_there += 1,

@@ -1,5 +1,6 @@
 //! Adding the keys of a KES store.
 
+mod cut_over;
 mod keys;
 
 use anyhow::{Result, ensure};
@@ -8,7 +9,8 @@ use kesbox_base::inert::Inert;
 use kesbox_keystore::kes_file::KesKey;
 use kesbox_policy::Quoted;
 
-pub use self::keys::{Entry, Report, Selection, Source, move_keys};
+pub use self::cut_over::{Kes, finish};
+pub use self::keys::{Comparison, Entry, Report, Selection, Source, move_keys};
 use crate::{Output, Session};
 
 /// Without a session it is a dry run, which only reads and checks the keys.
@@ -30,6 +32,27 @@ pub fn run(
     move_keys(source, selection, Some(&mut store), out.meter("keys"))
 }
 
+/// Like [`run`], but kesbox's keys are held still from now on, and compared with each KES's.
+pub fn run_beside(
+    servers: &[&dyn Kes],
+    session: &Session,
+    source: &mut dyn Source,
+    selection: &Selection,
+    out: &dyn Output,
+) -> Result<Report> {
+    cut_over::begin(session, servers)?;
+    let selection = Selection { is_known_whole: true, ..selection.clone() };
+    let mut report = run(Some(session), source, &selection, out)?;
+    let mut compared = Comparison { proved: usize::MAX, ..Comparison::default() };
+    for kes in servers {
+        let (proved, differences) = cut_over::compare(session, *kes, &selection.skip, out)?;
+        compared.proved = compared.proved.min(proved);
+        compared.differences.extend(differences);
+    }
+    report.compared = Some(compared);
+    Ok(report)
+}
+
 impl Report {
     pub fn show(&self, source: &dyn Source, is_dry_run: bool, out: &dyn Output) -> Result<()> {
         for name in &self.deleted_since {
@@ -37,6 +60,16 @@ impl Report {
         }
         for (name, reason) in &self.not_moved {
             writeln!(out, "{} is not moved: {}", Quoted(name), Inert(reason))?;
+        }
+        for (name, why) in self.compared.iter().flat_map(|compared| &compared.differences) {
+            writeln!(out, "{} differs: {why}", Quoted(name))?;
+        }
+        if self.compared.is_none() && !self.has_current_form {
+            writeln!(
+                out,
+                "No key is in KES's current form, so this KES may be older than 2024-02-29 and \
+                 unable to read what kesbox encrypts. Check it with --kes before both serve."
+            )?;
         }
         let mut counts = vec![("Entries", self.entries)];
         if is_dry_run {
@@ -46,6 +79,7 @@ impl Report {
             counts.push(("Already there", self.already_there + self.deleted_since.len()));
         }
         counts.extend([("Skipped", self.skipped), ("Not moved", self.not_moved.len())]);
+        counts.extend(self.compared.as_ref().map(|compared| ("Proved with KES", compared.proved)));
         let dry_run = if is_dry_run { " (a dry run, which opens no target)" } else { "" };
         writeln!(out, "Read {}{dry_run}.", Inert(source.to_string()))?;
         let width = counts.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
@@ -58,6 +92,11 @@ impl Report {
             "{} of {} entries cannot be moved; mend them, or pass --skip NAME for one that is no key",
             self.not_moved.len(),
             self.entries
+        );
+        let differences = self.compared.as_ref().map_or(0, |compared| compared.differences.len());
+        ensure!(
+            differences == 0,
+            "KES and kesbox differ in {differences} of the keys; move no client yet"
         );
         Ok(())
     }

@@ -99,10 +99,11 @@ pub enum Fault {
     MemoryUnwritable,
     DiskNearlyFull,
     NoRoomForChanges,
+    MovingFromKes,
 }
 
 impl Fault {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::StoreHung,
         Self::StoreFull,
         Self::StoreReadOnly,
@@ -110,6 +111,7 @@ impl Fault {
         Self::MemoryUnwritable,
         Self::DiskNearlyFull,
         Self::NoRoomForChanges,
+        Self::MovingFromKes,
     ];
 
     /// In `status`, `doctor`, the metric's label and the alerts.
@@ -122,6 +124,7 @@ impl Fault {
             Self::MemoryUnwritable => "memory_unwritable",
             Self::DiskNearlyFull => "disk_nearly_full",
             Self::NoRoomForChanges => "no_room_for_changes",
+            Self::MovingFromKes => "moving_from_kes",
         }
     }
 }

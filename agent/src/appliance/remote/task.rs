@@ -183,7 +183,9 @@ fn carry_out(
         Action::Migrate => {
             named.require_hold(custodians::in_force(session)?.as_ref())?;
             let mut keys = Uploaded::read(&input)?;
-            let moved = migrate::run(Some(session), &mut keys, &Default::default(), out)?;
+            // The operator's machine has judged the source.
+            let all = migrate::Selection { is_known_whole: true, ..Default::default() };
+            let moved = migrate::run(Some(session), &mut keys, &all, out)?;
             moved.show(&keys, false, out)?;
             moved.expect_complete()
         }
