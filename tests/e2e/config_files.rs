@@ -17,7 +17,7 @@ fn refusal(node: &Node, added: &str) -> String {
 #[test]
 fn a_mistake_is_named_with_its_line() {
     let mut node = Node::configured();
-    node.init();
+    node.env("EMPTY", "").init();
     for (added, expected) in [
         ("policy:\n  app:\n    denny: [/v1/*]", ["config.yml", "denny", "line 3"]),
         ("policy:\n  app:\n    deny: [/a]\n    deny: [/b]", ["config.yml", "deny", "line 4"]),
@@ -28,6 +28,7 @@ fn a_mistake_is_named_with_its_line() {
         ("log:\u{a0}{error: on}", ["config.yml", "no-break space", "line 1"]),
         ("cache: {expiry: {any: 10}}", ["config.yml", "not a duration", "line 1"]),
         ("log:\n  error: ${KESBOX_UNSET}", ["KESBOX_UNSET", "not set", "line 2"]),
+        ("policy:\n  app:\n    identities:\n    - ${EMPTY}", ["EMPTY", "is empty", "line 4"]),
         ("api:\n  /v1/redy: {skip_auth: on}", ["/v1/redy", "no route", "line 2"]),
         ("api: {/v1/key/decrypt/: {skip_auth: on}}", ["skip_auth", "cannot open", "decrypt"]),
         ("keys: [{name: a.b}]", ["keys", "a.b", "not a valid"]),
@@ -123,4 +124,21 @@ fn only_init_creates_a_store_and_only_once() {
     key.create_key("k");
     assert!(node.local(&["init", "--no-recovery"]).fails().contains("already"));
     node.restart().root_client().generate("k", b"");
+}
+
+#[test]
+fn a_token_that_cannot_be_opened_points_to_the_user_and_permissions() {
+    let mut node = Node::configured();
+    let (conf, user) = (node.path("other.conf"), tool("id").arg("-un").succeeds());
+    fs::create_dir(node.path("empty")).unwrap();
+    // SoftHSM takes a folder that it may not read for one that is not there.
+    for folder in ["missing", "empty"] {
+        fs::write(&conf, format!("directories.tokendir = {}", node.path(folder).display()))
+            .unwrap();
+        let error = node.env("SOFTHSM2_CONF", &conf).local(&["init", "--no-recovery"]).fails();
+        assert!(
+            error.contains(&format!("the user {}, who needs permission", user.trim())),
+            "{error}"
+        );
+    }
 }

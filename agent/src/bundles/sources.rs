@@ -109,6 +109,7 @@ struct ManifestSource {
     format: Option<u32>,
     kind: Option<String>,
     fleet: String,
+    #[serde(deserialize_with = "whole_number")]
     version: u64,
     #[serde(deserialize_with = "date_or_time")]
     created_at: Timestamp,
@@ -155,6 +156,13 @@ impl ManifestSource {
 }
 
 /// A time without an offset would mean something else on each machine, so it is refused.
+/// Templates and JSON writers often put it in quotes.
+fn whole_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let refuse = |_| D::Error::custom(format!("version {} is not a whole number", Quoted(&text)));
+    text.trim().parse().map_err(refuse)
+}
+
 fn date_or_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D::Error> {
     let text = String::deserialize(deserializer)?;
     let midnight = || Offset::UTC.to_timestamp(Date::strptime("%Y-%m-%d", text.trim())?.into());

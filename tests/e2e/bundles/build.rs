@@ -24,6 +24,9 @@ fn sources_as_people_save_them_build_the_same_bytes() {
     untidy.replace(POLICY, "- /v1/key/*/minio-secret*", "- \" /v1/key/*/minio-secret* \"");
     untidy.replace(POLICY, "allow:", "allow:\r\n- /v1/key/decrypt/minio-*");
     untidy.replace(MANIFEST, "2027-01-02", "2027-01-02T02:00:00+02:00");
+    let manifest = untidy.read(MANIFEST);
+    let version = manifest.lines().find_map(|line| line.strip_prefix("version: ")).unwrap().trim();
+    untidy.replace(MANIFEST, &format!("version: {version}"), &format!("version: \"{version}\""));
     fs::remove_file(untidy.path("policies/backup.yaml")).unwrap();
     let backup = json!({"labels": {BACKUP: "Backup"}, "identities": [BACKUP], "deny": null, "allow": ["/v1/status"]});
     untidy.write("policies/backup.JSON", format!("{backup:#}").replace("  ", "\t"));
@@ -77,6 +80,7 @@ fn a_mistake_is_refused_with_its_file_line_and_cause() {
         (POLICY, identity, &root, "line 8", "is the root identity"),
         (MANIFEST, "2027-01-02", "2027-01-02 09:00", "line 3", "is not a date"),
         (MANIFEST, "fleet: prod", "fleet: prod/eu", "line 1", "fleet \"prod/eu\" must be"),
+        (MANIFEST, "version: ", "version: v", "line 2", "is not a whole number"),
         (MANIFEST, "ticket:", "tickt:", "line 5", "unknown field `tickt`"),
     ] {
         assert_mentions(&refusal(Sources::create().replace(file, from, to)), &[file, line, cause]);

@@ -1,5 +1,6 @@
 //! YAML values as KES spells them: `${VARIABLE}`, `on` and `off`, `5m0s`.
 
+use std::env::VarError;
 use std::fmt::Display;
 use std::path::Path;
 use std::str::FromStr;
@@ -43,14 +44,21 @@ impl<T> Scalar<T> {
 
 impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Scalar<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut text = String::deserialize(deserializer)?;
-        if let Some(name) = text.trim().strip_prefix("${").and_then(|rest| rest.strip_suffix('}')) {
-            let name = name.trim();
-            text = std::env::var(name).map_err(|_| {
-                D::Error::custom(format!("the environment variable {name} is not set"))
-            })?;
-        }
-        text.parse().map(Self).map_err(D::Error::custom)
+        let text = String::deserialize(deserializer)?;
+        let Some(name) = text.trim().strip_prefix("${").and_then(|rest| rest.strip_suffix('}'))
+        else {
+            return text.parse().map(Self).map_err(D::Error::custom);
+        };
+        let name = name.trim();
+        let refuse = |why: &str| D::Error::custom(format!("the environment variable {name} {why}"));
+        let text = std::env::var(name).map_err(|error| match error {
+            VarError::NotPresent => refuse("is not set"),
+            VarError::NotUnicode(_) => refuse("is not UTF-8"),
+        })?;
+        text.parse().map(Self).map_err(|error| match text.trim().is_empty() {
+            true => refuse("is empty"),
+            false => refuse(&format!("is not valid here: {error}")),
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use cryptoki::context::{CInitializeArgs, CInitializeFlags, Pkcs11};
 use cryptoki::error::{Error, RvError};
+use nix::unistd::{Uid, User};
 
 use crate::hsm::error::Fault;
 
@@ -16,8 +17,22 @@ pub fn load(module: &Path) -> Result<Pkcs11, Fault> {
     std::mem::forget(library.clone());
     match library.initialize(CInitializeArgs::new(CInitializeFlags::OS_LOCKING_OK)) {
         Ok(()) | Err(Error::Pkcs11(RvError::CryptokiAlreadyInitialized, _)) => Ok(library),
+        Err(Error::Pkcs11(RvError::GeneralError, _)) => Err(Fault::Ambiguous(format!(
+            "the module failed to start and does not say why (CKR_GENERAL_ERROR); {}",
+            access_advice()
+        ))),
         Err(error) => Err(error.into()),
     }
+}
+
+/// Modules give no sign when they may not open their own files.
+pub(super) fn access_advice() -> String {
+    let uid = Uid::effective();
+    let name = User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
+    format!(
+        "it runs as the user {name}, who needs permission to read its configuration and to use \
+         the token's files or device"
+    )
 }
 
 /// A bare name is looked for only in folders that root owns, never in the working directory.

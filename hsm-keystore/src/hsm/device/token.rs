@@ -54,8 +54,9 @@ impl Token {
         }
         let Some((slot, info, attributes)) = selected.pop() else {
             let tokens = list(others.iter().map(|(_, info, _)| info));
+            let advice = module::access_advice();
             return Err(Fault::Broken(format!(
-                "no token matches {uri}; the module has {tokens}{unreadable}"
+                "no token matches {uri}; the module has {tokens}{unreadable}; {advice}"
             )));
         };
         let login = Mutex::new(library.open_rw_session(slot)?);
