@@ -112,13 +112,19 @@ fn strangers_cannot_pile_up_metrics_pages() {
 fn a_client_that_sends_many_long_bodies_at_once_is_slowed_and_not_failed() {
     let (mut node, heavy) = configured();
     let body: &[u8] = format!("[{{}}]{}", " ".repeat(BULK_LIMIT - 4)).leak().as_bytes();
-    stays_within(size(96, 256) as u64, &mut node, |node| {
+    stays_within(size(128, 256) as u64, &mut node, |node| {
         let url = format!("{}{BULK}", node.url());
         let declared = |client: &reqwest::Client| client.put(&url).body(body);
         let streamed = |client: &reqwest::Client| {
             let parts = body.chunks(50_000).map(Ok::<_, std::io::Error>);
             client.put(&url).body(reqwest::Body::wrap_stream(futures_util::stream::iter(parts)))
         };
+        // So many wait for room that they would fill a window of fixed size.
+        let shorter = |client: &reqwest::Client| {
+            let parts = [Ok::<_, std::io::Error>(&body[..40_000])];
+            client.put(&url).body(reqwest::Body::wrap_stream(futures_util::stream::iter(parts)))
+        };
+        all_succeed(node, &heavy, Protocol::Http2, (1, 1000), shorter);
         all_succeed(node, &heavy, Protocol::Http2, (2, size(20, 1000)), declared);
         all_succeed(node, &heavy, Protocol::Http2, (1, size(30, 1000)), streamed);
         all_succeed(node, &heavy, Protocol::Http1, (size(30, 250), 1), declared);
