@@ -27,7 +27,7 @@ enum Token {
 }
 
 impl Alternative {
-    /// `segment` is a well-formed glob in ASCII. Whatever reads one way and matches another is refused.
+    /// Whatever reads one way and matches another is refused.
     pub fn all_of(segment: &str) -> Result<Vec<Self>, RuleFault> {
         // From here on, no brace or comma stands in a class.
         tokens(segment)?;
@@ -62,6 +62,13 @@ impl Alternative {
         let digits = 2 * size_of::<Identity>();
         (fixed == digits || (fixed < digits && stars > 0))
             && self.example(0).is_some_and(|example| example.chars().all(is_digit))
+    }
+
+    /// Whether it takes names of any length, and asks for no letter or digit in them.
+    pub fn is_unspecific(&self) -> bool {
+        let is_telling =
+            |token: &Token| matches!(token, Token::Literal(c) if c.is_ascii_alphanumeric());
+        self.tokens.contains(&Token::Star) && !self.tokens.iter().any(is_telling)
     }
 
     /// The match likeliest to be valid, with `fill` characters for each star.
@@ -108,18 +115,18 @@ fn choices(text: &str) -> Result<(Vec<&str>, &str), RuleFault> {
 
 fn tokens(mut text: &str) -> Result<Vec<Token>, RuleFault> {
     let mut tokens = Vec::new();
-    while let Some((first, rest)) = text.split_at_checked(1) {
-        text = rest;
-        tokens.push(match first.as_bytes()[0] {
-            b'*' => Token::Star,
-            b'?' => Token::OneOf(u128::MAX),
-            b'[' => {
-                let (list, rest) = rest.split_once(']').unwrap_or((rest, ""));
-                text = rest;
+    while let Some(first) = text.chars().next() {
+        text = &text[first.len_utf8()..];
+        tokens.push(match first {
+            '*' => Token::Star,
+            '?' => Token::OneOf(u128::MAX),
+            '[' => {
+                let list;
+                (list, text) = text.split_once(']').unwrap_or((text, ""));
                 Token::OneOf(class(list).ok_or_else(|| RuleFault::Class(list.to_owned()))?)
             }
-            c if NAME_CHARACTERS.contains(&c) || b"{,}".contains(&c) => Token::Literal(c),
-            stray => return Err(RuleFault::Character(stray.into())),
+            c if c.is_ascii_alphanumeric() || "_-{,}".contains(c) => Token::Literal(c as u8),
+            stray => return Err(RuleFault::Character(stray)),
         });
     }
     tokens.dedup_by(|next, last| [*next, *last] == [Token::Star; 2]);

@@ -5,9 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::alternative::Alternative;
+use crate::identity::Identity;
 use crate::operation::{Grant, Operation};
 use crate::pattern::Segment;
 use crate::policy::Policy;
+use crate::rules::Rules;
 
 /// Some operations on some names.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,6 +20,52 @@ pub struct Access {
     pub names: Option<String>,
     /// Globs of the names that a deny rule takes out again, or that were allowed already.
     pub except: Vec<String>,
+}
+
+impl Access {
+    /// Whether the names are `*` or much the same, such as `?*`. An odd glob is taken to be.
+    pub fn is_on_every_name(&self) -> bool {
+        self.names.as_deref().is_some_and(|names| match Alternative::all_of(names) {
+            Ok(alternatives) => alternatives.iter().any(Alternative::is_unspecific),
+            Err(_) => names.starts_with(['*', '?', '[', '{']),
+        })
+    }
+}
+
+impl Rules {
+    /// Whether a policy that some client has allows the operation on some name.
+    pub fn some_policy_grants(&self, operation: Operation) -> bool {
+        self.held_scopes(operation).any(|(_, scopes)| scopes.in_effect().next().is_some())
+    }
+
+    /// The globs of names that a client's policy may delete and none is sure to restore, each with
+    /// one such policy.
+    pub fn deletes_without_restore(&self) -> BTreeMap<&str, &str> {
+        let restorers = Vec::from_iter(self.held_scopes(Operation::KeyRestore));
+        let mut found = BTreeMap::new();
+        for (policy, delete) in self.held_scopes(Operation::KeyDelete) {
+            let is_restorable = |scope: &Segment| {
+                let is_no_gap = |denied: &&Segment| {
+                    !may_overlap(scope, denied) || is_covered(denied, &delete.deny)
+                };
+                let restores = |(_, restore): &(_, Scopes)| {
+                    is_covered(scope, &restore.allow) && restore.deny.values().all(is_no_gap)
+                };
+                restorers.iter().any(restores)
+            };
+            let lasting = delete.in_effect().filter(|scope| !is_restorable(scope));
+            found.extend(lasting.map(|scope| (scope.text(), policy.name())));
+        }
+        found
+    }
+
+    fn held_scopes(&self, operation: Operation) -> impl Iterator<Item = (&Policy, Scopes<'_>)> {
+        let is_held = |policy: &Policy| {
+            policy.source().identities.iter().any(|id| id.parse::<Identity>().is_ok())
+        };
+        let all = self.policies().map(move |policy| (policy, Scopes::of(Some(policy), operation)));
+        all.filter(move |(policy, scopes)| !scopes.allow.is_empty() && is_held(policy))
+    }
 }
 
 /// The access that `after` gives and `before` did not. Swap them to find what is lost.
@@ -70,6 +119,11 @@ impl<'a> Scopes<'a> {
             scopes.map(|scope| (scope.text(), scope)).collect()
         });
         Self { allow, deny }
+    }
+
+    /// What is allowed and not wholly denied again.
+    fn in_effect(&self) -> impl Iterator<Item = &'a Segment> {
+        self.allow.values().copied().filter(|scope| !is_covered(scope, &self.deny))
     }
 
     /// A request is gained if no old rule allowed it, or if an old rule denied it.

@@ -110,7 +110,7 @@ impl Setup<'_> {
         self.kesbox(BUILD)?;
         let digest = *read_bundle(&self.0.join("bundle.tar.gz"))?.digest();
         for role in ROLES {
-            self.kesbox(&format!("{} --digest {digest}", sign(role)))?;
+            self.kesbox(&format!("{} --digest {digest} --accept-risks", sign(role)))?;
         }
         files::create_private_folder(&self.0.join("artifacts"))?;
         self.kesbox(PUBLISH)
@@ -125,7 +125,8 @@ impl Setup<'_> {
              raise the version in policy-sources/manifest.yaml, and run:\n\n\
              cd {folder}\n\
              export SOFTHSM2_CONF={softhsm}\n\
-             kesbox {BUILD}\nkesbox {primary}\nkesbox {secondary} --store artifacts\nkesbox {PUBLISH}\n"
+             kesbox {BUILD}\nkesbox {primary} --store artifacts\nkesbox {secondary} --store artifacts\n\
+             kesbox {PUBLISH}\n"
         );
         self.write(FINISHED, &text)
     }

@@ -22,7 +22,7 @@ pub use keys::Keys;
 pub use publish::{Publication, publish};
 pub use resign::{Resigner, Step};
 pub use rotation::{Retirement, Scope, rotate};
-pub use show::show_content;
+pub use show::{show_content, show_signatures};
 pub use sign::{SigningRequest, has_both_signatures};
 pub use signer_file::SignerFile;
 pub use token::KeyType;

@@ -24,6 +24,14 @@ pub fn show_content(out: &mut impl Write, bundle: &UnverifiedBundle, trust: &Tru
     let (kind, version, fleet) = (&manifest.kind, manifest.version, &manifest.fleet);
     writeln!(out, "\nBundle     {kind}, version {version} of fleet {fleet}")?;
     writeln!(out, "Digest     {}", bundle.digest())?;
+    show_signatures(out, bundle, trust)
+}
+
+pub fn show_signatures(
+    out: &mut impl Write,
+    bundle: &UnverifiedBundle,
+    trust: &Trust,
+) -> Result<()> {
     for role in Role::BOTH {
         match (bundle.signature(role), trust.verify_signature(bundle, role)) {
             (None, _) => writeln!(out, "{role:9}  not signed")?,

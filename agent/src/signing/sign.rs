@@ -2,8 +2,7 @@
 
 use anyhow::{Result, ensure};
 use kesbox_policy::{
-    Candidate, Expected, KeyVersion, Manifest, PublicKey, Quoted, Role, Signature, Trust,
-    UnverifiedBundle,
+    Expected, KeyVersion, Manifest, PublicKey, Quoted, Role, Signature, Trust, UnverifiedBundle,
 };
 
 use super::{Keys, SignerFile, current_key};
@@ -15,16 +14,13 @@ pub struct SigningRequest<'a> {
 }
 
 impl<'a> SigningRequest<'a> {
-    /// `review` is called when a secondary signs policies, and must pass.
     pub fn new(
         bundle: &'a UnverifiedBundle,
         trust: &'a Trust,
         signer: &'a SignerFile,
-        review: impl FnOnce(&Candidate) -> Result<()>,
     ) -> Result<Self> {
         let key = TrustedKey::of(signer, trust)?;
         let manifest = bundle.manifest();
-        let is_policy = manifest.kind == Manifest::POLICY;
         let holder = trust.signer(signer.name()).and_then(|own| own.holder.clone());
         let primary_holder = match signer.role() {
             Role::Primary => holder,
@@ -44,13 +40,10 @@ impl<'a> SigningRequest<'a> {
         // Nobody should sign what no node would take. Content that has both signatures already
         // gains nothing from another, and may be in force.
         if !has_both_signatures(bundle, trust) {
-            if is_policy {
+            if manifest.kind == Manifest::POLICY {
                 bundle.candidate().preview()?.check_denials()?;
             }
             manifest.check_author(primary_holder.as_deref())?;
-        }
-        if is_policy && signer.role() == Role::Secondary {
-            review(bundle.candidate())?;
         }
         Ok(Self { bundle, key })
     }

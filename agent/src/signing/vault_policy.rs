@@ -20,7 +20,7 @@ pub fn approval_policy(
     signer: &SignerFile,
 ) -> Result<String> {
     // The review is the signer's own to run, when they sign.
-    let request = SigningRequest::new(bundle, trust, signer, |_| Ok(()))?;
+    let request = SigningRequest::new(bundle, trust, signer)?;
     fill(APPROVAL, &request.key, &[*bundle.digest()])
 }
 

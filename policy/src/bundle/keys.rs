@@ -9,6 +9,7 @@ use globset::{Glob, GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Serialize};
 
 use super::Manifest;
+use crate::alternative::Alternative;
 use crate::text::{Quoted, is_valid_name};
 
 /// Each pattern becomes an automaton.
@@ -73,22 +74,14 @@ impl KeyRule {
         rules.iter().try_for_each(|rule| rule.glob().map(drop))
     }
 
-    /// A pattern that no name can match would protect nothing, in silence.
+    /// A pattern, or an alternative in it, that no name can match would protect nothing, in silence.
     fn glob(&self) -> Result<Glob, String> {
         let refusal = |why: &str| format!("match {} {why}", Quoted(&self.pattern));
-        let (mut depth, mut is_plain) = (0, true);
-        let fits = self.pattern.chars().all(|c| {
-            depth += i32::from("[{".contains(c)) - i32::from("]}".contains(c));
-            is_plain &= !"*?[{".contains(c);
-            depth >= 0
-                && (c.is_ascii_alphanumeric()
-                    || "_-*?[]{}".contains(c)
-                    || (depth > 0 && ",!".contains(c)))
-        });
-        if !fits
-            || self.pattern.len() > LONGEST_PATTERN
-            || (is_plain && !is_valid_name(&self.pattern))
-        {
+        let is_sound = || {
+            let alternatives = Alternative::all_of(&self.pattern);
+            alternatives.is_ok_and(|all| all.iter().all(Alternative::matches_some_name))
+        };
+        if self.pattern.len() > LONGEST_PATTERN || !is_sound() {
             return Err(refusal("must be a key's name, or a glob of names such as minio-*"));
         }
         let glob = GlobBuilder::new(&self.pattern).empty_alternates(true).build();
@@ -192,7 +185,20 @@ mod tests {
         for sound in ["*", "minio-default", "minio-*", "{a,b}-[!x]?"] {
             glob(sound).unwrap();
         }
-        for hollow in ["", "/v1/key/delete/a", "a, b", "a,b", "{a, b}", "{a", "a}", "a.*", "-a"] {
+        for hollow in [
+            "",
+            "/v1/key/delete/a",
+            "a, b",
+            "a,b",
+            "{a, b}",
+            "{a",
+            "a}",
+            "a.*",
+            "-a",
+            "{a,b-}",
+            "é*",
+            "{name}",
+        ] {
             assert!(glob(hollow).is_err(), "{hollow}");
         }
     }

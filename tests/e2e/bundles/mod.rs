@@ -8,6 +8,7 @@ mod lease;
 mod loading;
 mod refusals;
 mod review;
+mod risks;
 mod site;
 mod sources;
 mod trust_reload;

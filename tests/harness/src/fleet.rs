@@ -120,9 +120,10 @@ impl Fleet {
         Bundle { file, digest: printed.trim().to_owned() }
     }
 
-    /// `bundle sign`, which does not ask.
+    /// `bundle sign`, which does not ask, whatever the risks.
     pub fn sign(&self, signer: &Signer, bundle: &Bundle) -> Command {
-        let mut command = self.command(&["bundle", "sign", "--digest", &bundle.digest]);
+        let mut command =
+            self.command(&["bundle", "sign", "--accept-risks", "--digest", &bundle.digest]);
         command.arg(&bundle.file);
         signer.equip(command)
     }

@@ -108,17 +108,20 @@ fn gained(old: (&Standing, &Rules), new: (&Standing, &Rules)) -> Vec<Access> {
             Vec::new()
         }
         _ => {
-            let name = |op: Operation| op.path().trim_start_matches("/v1/").trim_end_matches('/');
             let gains = access_gained(old.0.policy(old.1), new.0.policy(new.1)).into_iter();
             gains
                 .map(|access| Access {
-                    operations: access.operations.into_iter().map(name).collect(),
+                    operations: access.operations.into_iter().map(operation_name).collect(),
                     names: access.names,
                     except: access.except,
                 })
                 .collect()
         }
     }
+}
+
+pub(super) fn operation_name(operation: Operation) -> &'static str {
+    operation.path().trim_start_matches("/v1/").trim_end_matches('/')
 }
 
 pub(super) fn policies(sides: &Sides) -> Vec<PolicyChange> {
@@ -170,7 +173,7 @@ impl<T: Ord + Clone> ListChange<T> {
 }
 
 impl Standing {
-    fn policy<'a>(&self, rules: &'a Rules) -> Option<&'a Policy> {
+    pub(super) fn policy<'a>(&self, rules: &'a Rules) -> Option<&'a Policy> {
         match self {
             Self::Policy(name) => rules.policy(name),
             Self::Root | Self::NoPolicy => None,

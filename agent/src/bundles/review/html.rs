@@ -34,10 +34,17 @@ impl Review {
     fn sections(&self) -> Markup {
         let alerts = self.alerts();
         html! {
-            p.verdict.passed[self.passed] { (text(self.verdict())) }
+            @let is_calm = self.risks.is_empty();
+            p.verdict.passed[self.passed && is_calm].risky[self.passed && !is_calm] {
+                (text(self.verdict()))
+            }
+            @for risk in &self.risks {
+                div.row.risk { span.tag.bad { (risk.kind.title()) } div { (text(&risk.text)) "." } }
+            }
+            @for blind_spot in self.blind_spots() { p.quiet { (blind_spot) } }
             dl { @for (name, value) in self.facts() { dt { (name) } dd { (text(value)) } } }
 
-            h2 { "Root, purge list and blocks" }
+            h2 { "Root, keys, purge list and blocks" }
             @if alerts.is_empty() { p.quiet { "No change." } }
             @for alert in alerts { p.alert { (text(alert)) } }
 

@@ -3,6 +3,7 @@
 mod cases;
 mod changes;
 mod html;
+mod risks;
 mod text;
 mod traffic;
 
@@ -36,6 +37,8 @@ pub struct Review {
     pub passed: bool,
     /// Why it did not pass.
     pub failures: Vec<String>,
+    /// What deserves a second look, whether or not it passes.
+    risks: Vec<risks::Risk>,
     candidate: Summary,
     active: Option<Summary>,
     active_verified: bool,
@@ -79,7 +82,6 @@ impl Review {
         };
         let sides = Sides { before, after: candidate.preview()? };
         let cases = evidence.cases.map(|cases| cases.judge(&sides));
-        let replay = |reader| traffic::replay(reader, &sides, active.is_some());
 
         let mut failures = Vec::from_iter(active.and_then(|active| misfit(candidate, active)));
         if active.is_none_or(|active| active.digest() != candidate.digest()) {
@@ -92,7 +94,11 @@ impl Review {
         let manifest = candidate.manifest();
         let keys_before = active.iter().flat_map(|active| &active.manifest().keys);
         let purged_before = active.iter().flat_map(|active| &active.manifest().purge);
-        Ok(Self {
+        let purge = changes::ListChange::between(purged_before, &manifest.purge);
+        let replay = |reader| traffic::replay(reader, &sides, active.is_some(), &purge.added);
+        let traffic = evidence.traffic.map(replay).transpose()?;
+        let review = Self {
+            risks: Vec::new(),
             passed: failures.is_empty(),
             failures,
             candidate: Summary::of(candidate),
@@ -100,35 +106,82 @@ impl Review {
             active_verified: evidence.active.as_ref().is_some_and(|active| active.is_verified),
             root: changes::root(&sides),
             keys: changes::ListChange::between(keys_before, &manifest.keys),
-            purge: changes::ListChange::between(purged_before, &manifest.purge),
+            purge,
             unblock: changes::unblocked(&sides, manifest),
             access: changes::access(&sides),
             policies: changes::policies(&sides),
             cases,
-            traffic: evidence.traffic.map(replay).transpose()?,
+            traffic,
             warnings: sides.after.warnings().collect(),
-        })
+        };
+        Ok(Self { risks: risks::find(&review, &sides), ..review })
+    }
+
+    /// Whether a signer must accept its risks in so many words.
+    pub fn is_risky(&self) -> bool {
+        self.risks.iter().any(|risk| self.active.is_some() || !risk.kind.matters_only_as_a_change())
     }
 
     fn verdict(&self) -> String {
-        match self.passed {
-            true => "The review passes.".to_owned(),
-            false => format!("The review fails: {}.", self.failures.join("; ")),
+        let looks = counted(self.risks.len() as u64, "thing deserves", "things deserve");
+        match (self.passed, self.risks.is_empty()) {
+            (true, true) => "The review passes.".to_owned(),
+            (true, false) => format!("{looks} a second look."),
+            (false, _) => format!("The review fails: {}.", self.failures.join("; ")),
         }
+    }
+
+    /// What the verdict could not take into account.
+    fn blind_spots(&self) -> impl Iterator<Item = &str> {
+        let (active, replay) = (self.active.as_ref(), self.traffic.as_ref());
+        let in_force = replay.and_then(|replay| replay.last_bundle);
+        let spots = [
+            (
+                active.is_none(),
+                "There is no bundle to compare with, so a moved label or a lost right cannot show. \
+                 Give --store or --active, unless this is the fleet's first.",
+            ),
+            (
+                active.zip(in_force).is_some_and(|(active, digest)| active.digest != digest),
+                "The latest recorded request was not decided by the bundle compared with, so one \
+                 of the two is out of date. `kesbox bundle download` fetches the one in force.",
+            ),
+            (
+                replay.is_none_or(|replay| replay.replayed == 0),
+                "No recorded traffic was replayed; --audit gives some.",
+            ),
+        ];
+        spots.into_iter().filter_map(|(applies, text)| applies.then_some(text))
     }
 
     /// The rows that say what is being compared with what.
     fn facts(&self) -> Vec<(&'static str, String)> {
         let Summary { digest, manifest } = &self.candidate;
+        // Signers see no files, so a new field must be shown here or among the alerts.
+        let Manifest {
+            format: _,
+            kind: _,
+            fleet,
+            version,
+            created_at,
+            author,
+            ticket,
+            source_commit,
+            framework_refs,
+            root: _,
+            keys: _,
+            purge: _,
+            unblock: _,
+        } = manifest;
         let mut facts = vec![
-            ("Candidate", format!("version {} of fleet {}", manifest.version, manifest.fleet)),
+            ("Candidate", format!("version {version} of fleet {fleet}")),
             ("Digest", digest.to_string()),
-            ("Author", manifest.author.clone()),
-            ("Ticket", manifest.ticket.clone()),
-            ("Created", manifest.created_at.to_string()),
+            ("Author", author.clone()),
+            ("Ticket", ticket.clone()),
+            ("Created", created_at.to_string()),
         ];
-        facts.extend(manifest.source_commit.iter().map(|commit| ("Commit", commit.clone())));
-        facts.extend(manifest.framework_refs.iter().map(|name| ("Framework", name.clone())));
+        facts.extend(source_commit.iter().map(|commit| ("Commit", commit.clone())));
+        facts.extend(framework_refs.iter().map(|name| ("Framework", name.clone())));
         let active = self.active.as_ref().map(|Summary { digest, manifest }| {
             let proof = if self.active_verified { "verified" } else { "not verified" };
             format!("version {}, {digest}, signatures {proof}", manifest.version)

@@ -13,11 +13,13 @@ struct Lines<'a>(&'a mut dyn Write);
 
 impl Review {
     pub fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
+        self.write_verdict(out)?;
         let out = &mut Lines(out);
+        out.line(0, "")?;
         for (name, value) in self.facts() {
             out.line(0, format_args!("{name:10} {value}"))?;
         }
-        out.list("Root, purge list and blocks", "No change.", self.alerts().into_iter())?;
+        out.list("Root, keys, purge list and blocks", "No change.", self.alerts().into_iter())?;
 
         out.heading("Access")?;
         if self.access.is_empty() {
@@ -51,7 +53,18 @@ impl Review {
         }
 
         out.list("Warnings", "None.", self.warnings.iter())?;
-        out.heading(&self.verdict())
+        // In a terminal, the opening has scrolled away by now.
+        out.line(0, "")?;
+        self.write_verdict(out.0)
+    }
+
+    fn write_verdict(&self, out: &mut dyn Write) -> io::Result<()> {
+        let out = &mut Lines(out);
+        out.line(0, self.verdict())?;
+        for risk in &self.risks {
+            out.line(1, format_args!("! {:13} {}.", risk.kind.title(), risk.text))?;
+        }
+        self.blind_spots().try_for_each(|blind_spot| out.line(1, blind_spot))
     }
 
     pub(super) fn cases_summary(&self) -> String {

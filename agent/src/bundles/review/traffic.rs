@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 
 use anyhow::Result;
 use foldhash::HashMap;
-use kesbox_policy::{Identity, Request, Rules};
+use kesbox_policy::{DeletedVersion, Digest, Identity, Operation, Purge, Request, Rules};
 use serde::Serialize;
 
 use super::{Sides, Who, counted, decide};
-use crate::audit::Reader;
+use crate::audit::{Entry, Reader};
 
 /// The most different requests listed for each direction. The totals count every one.
 const MAX_FLIPS: usize = 1000;
@@ -20,8 +20,13 @@ pub(super) struct Replay {
     pub skipped: u64,
     pub first: Option<String>,
     pub last: Option<String>,
+    /// The bundle that decided the last of them.
+    pub last_bundle: Option<Digest>,
     pub newly_allowed: Flips,
     pub newly_refused: Flips,
+    /// When each version that may be purged was last used; empty if never.
+    #[serde(skip)]
+    uses: HashMap<String, Vec<(u32, String)>>,
 }
 
 #[derive(Default, Serialize)]
@@ -47,8 +52,19 @@ pub(super) struct Flip {
 }
 
 /// With no active bundle, as when leaving inline policies, the recorded decisions stand for it.
-pub(super) fn replay(mut reader: Reader, sides: &Sides, has_active: bool) -> Result<Replay> {
+pub(super) fn replay(
+    mut reader: Reader,
+    sides: &Sides,
+    has_active: bool,
+    purges: &[Purge],
+) -> Result<Replay> {
     let mut replay = Replay::default();
+    for purge in purges {
+        if let Purge::Version(DeletedVersion { key, version, .. }) = purge {
+            replay.uses.entry(key.clone()).or_default().push((*version, String::new()));
+        }
+    }
+    let mut last_bundle = String::new();
     while let Some(entry) = reader.next_entry()? {
         if !entry.is_request() {
             replay.skip(entry.count.unwrap_or(0));
@@ -62,6 +78,11 @@ pub(super) fn replay(mut reader: Reader, sides: &Sides, has_active: bool) -> Res
             continue;
         };
         replay.note_time(entry.time);
+        if replay.last.as_deref() == Some(entry.time) {
+            last_bundle.clear();
+            last_bundle.extend(entry.policy_bundle_sha256);
+        }
+        replay.note_use(&entry, &request);
         let (is_allowed, rule_after) = decide(&sides.after, &identity, &request);
         let (was_allowed, rule_before) = match has_active {
             true => decide(&sides.before, &identity, &request),
@@ -80,6 +101,7 @@ pub(super) fn replay(mut reader: Reader, sides: &Sides, has_active: bool) -> Res
             });
         }
     }
+    replay.last_bundle = last_bundle.parse().ok();
     for flips in [&mut replay.newly_allowed, &mut replay.newly_refused] {
         flips.list.sort_by_key(|flip| Reverse(flip.requests));
     }
@@ -103,6 +125,28 @@ impl Replay {
     /// Each direction with whether it is the newly allowed one.
     pub(super) fn directions(&self) -> [(bool, &Flips); 2] {
         [(true, &self.newly_allowed), (false, &self.newly_refused)]
+    }
+
+    pub(super) fn last_use(&self, of: &DeletedVersion) -> Option<&str> {
+        let (_, time) =
+            self.uses.get(&of.key)?.iter().find(|(version, _)| *version == of.version)?;
+        Some(time.as_str()).filter(|time| !time.is_empty())
+    }
+
+    /// A record that names no version, as earlier releases wrote them, may be a use of any.
+    fn note_use(&mut self, entry: &Entry, request: &Request) {
+        use Operation::{KeyDecrypt, KeyEncrypt, KeyGenerate};
+        let is_use =
+            matches!(request.operation().judged_as()[0], KeyGenerate | KeyEncrypt | KeyDecrypt);
+        if !is_use || entry.status != Some(200) {
+            return;
+        }
+        let named = || entry.key_version.iter().chain(&entry.opened_versions);
+        for (version, time) in self.uses.get_mut(request.argument()).into_iter().flatten() {
+            if named().next().is_none() || named().any(|used| used == version) {
+                keep_later(time, entry.time);
+            }
+        }
     }
 
     fn skip(&mut self, requests: u64) {

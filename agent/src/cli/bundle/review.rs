@@ -1,17 +1,18 @@
-//! `kesbox bundle review`, and the same review before a secondary signs.
+//! `kesbox bundle review`, and the same review before either role signs.
 
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use kesbox_policy::{Candidate, Expected, Trust};
+use kesbox_policy::{Candidate, Expected, Trust, UnverifiedBundle};
 
 use crate::audit::Reader;
 use crate::bundles::review::{Active, Cases, Evidence, Review};
 use crate::bundles::{read_bundle, read_trust};
-use crate::cli::output::{Stdout, print_json};
+use crate::cli::output::{Stdout, print_json, print_line};
 use crate::cli::signer::args::StoreArgs;
 use crate::files::{self, Access};
+use crate::signing::has_both_signatures;
 
 #[derive(clap::Args)]
 pub struct ReviewCommand {
@@ -56,7 +57,8 @@ impl ReviewCommand {
     pub fn run(self) -> Result<()> {
         let bundle = read_bundle(&self.bundle)?;
         let trust = self.trust.as_deref().map(read_trust).transpose()?;
-        let review = self.evidence.review(bundle.candidate(), trust.as_ref())?;
+        let active = self.evidence.active(bundle.candidate(), trust.as_ref())?;
+        let review = self.evidence.review(bundle.candidate(), active)?;
         if let Some(path) = &self.html {
             files::write(path, review.to_html().as_bytes(), Access::Everyone)?;
         }
@@ -66,24 +68,36 @@ impl ReviewCommand {
 }
 
 impl ReviewArgs {
-    /// Prints the review, and fails unless it passes.
-    pub fn require_pass(&self, candidate: &Candidate, trust: Option<&Trust>) -> Result<()> {
-        let review = self.review(candidate, trust)?;
+    /// Prints the review for a signer, and fails unless it passes.
+    pub fn require_pass(&self, bundle: &UnverifiedBundle, trust: &Trust) -> Result<Review> {
+        let candidate = bundle.candidate();
+        let mut active = self.active(candidate, Some(trust))?;
+        if active.is_none() && has_both_signatures(bundle, trust) {
+            print_line(
+                "Both roles have signed this content already, so it stands for the active bundle.",
+            )?;
+            active = Some(Active { content: candidate.clone(), is_verified: true });
+        }
+        let review = self.review(candidate, active)?;
         print_text(&review)?;
-        require_pass(&review)
+        require_pass(&review).map(|()| review)
     }
 
-    fn review(&self, candidate: &Candidate, trust: Option<&Trust>) -> Result<Review> {
+    fn review(&self, candidate: &Candidate, active: Option<Active>) -> Result<Review> {
         let evidence = Evidence {
-            active: self.active(&candidate.manifest().fleet, trust).context("the active bundle")?,
+            active,
             cases: self.cases.as_deref().map(Cases::read).transpose()?,
             traffic: (!self.audit.is_empty()).then(|| Reader::open(&self.audit)).transpose()?,
         };
         Review::of(candidate, evidence)
     }
 
+    fn active(&self, candidate: &Candidate, trust: Option<&Trust>) -> Result<Option<Active>> {
+        self.read_active(&candidate.manifest().fleet, trust).context("the active bundle")
+    }
+
     /// A made-up "active" bundle could hide any change, so it is verified wherever it can be.
-    fn active(&self, fleet: &str, trust: Option<&Trust>) -> Result<Option<Active>> {
+    fn read_active(&self, fleet: &str, trust: Option<&Trust>) -> Result<Option<Active>> {
         let bundle = match &self.active {
             Some(path) => Some(read_bundle(path)?),
             None if self.published.is_given() => {

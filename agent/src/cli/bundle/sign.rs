@@ -4,14 +4,16 @@ use std::io::{self, BufRead, Read};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use kesbox_policy::Digest;
+use kesbox_policy::{Digest, Manifest, Trust, UnverifiedBundle};
 
 use super::review::ReviewArgs;
 use crate::bundles::{read_bundle, read_trust};
 use crate::cli::output::{Stdout, print_line, print_raw};
 use crate::cli::signer::args::PinArgs;
 use crate::files::{self, Access};
-use crate::signing::{SignerFile, SigningRequest, has_both_signatures, show_content};
+use crate::signing::{
+    SignerFile, SigningRequest, has_both_signatures, show_content, show_signatures,
+};
 
 #[derive(clap::Args)]
 pub struct Sign {
@@ -30,10 +32,14 @@ pub struct Sign {
     #[arg(long)]
     digest: Option<Digest>,
 
+    /// Acknowledge what the review says deserves a second look
+    #[arg(long)]
+    accept_risks: bool,
+
     #[command(flatten)]
     pin: PinArgs,
 
-    #[command(flatten, next_help_heading = "The secondary signer's review")]
+    #[command(flatten, next_help_heading = "The review")]
     review: ReviewArgs,
 }
 
@@ -46,13 +52,24 @@ impl Sign {
             ensure!(digest == expected, "the bundle's digest is {digest}, not {expected}");
         }
 
-        show_content(&mut Stdout, &bundle, &trust)?;
-        let review = |candidate: &_| self.review.require_pass(candidate, Some(&trust));
-        let request = SigningRequest::new(&bundle, &trust, &signer, review)?;
+        let request = SigningRequest::new(&bundle, &trust, &signer)?;
+        let is_risky = self.show(&bundle, &trust)? && !self.accept_risks;
         let key = format!("{name} {}", request.key_version());
-        if self.digest.is_none() {
-            confirm(&format!("\nSign {digest} as {key}? [y/N] "))?;
-        }
+        let is_confirmed = match (self.digest, is_risky) {
+            (Some(_), _) => !is_risky,
+            (None, false) => {
+                matches!(&*ask(&format!("Sign {digest} as {key}? [y/N]"))?, "y" | "yes")
+            }
+            (None, true) => {
+                ask(&format!("To sign {digest} as {key} with these risks, type \"accept\":"))?
+                    == "accept"
+            }
+        };
+        let remedy = match is_risky {
+            true => "take the second look, then type accept when asked, or give --accept-risks",
+            false => "answer y, or give the expected digest with --digest",
+        };
+        ensure!(is_confirmed, "nothing was signed; {remedy}");
 
         let signed = request.sign(&*signer.open(|| self.pin.read())?)?;
         files::write(&self.bundle, &signed.to_archive(), Access::Everyone)?;
@@ -62,15 +79,21 @@ impl Sign {
             false => print_line(format_args!("It still needs the {} signature.", role.other())),
         }
     }
+
+    /// Shows the review of policies, and every file of any other kind. Returns whether it is risky.
+    fn show(&self, bundle: &UnverifiedBundle, trust: &Trust) -> Result<bool> {
+        if bundle.manifest().kind != Manifest::POLICY {
+            return show_content(&mut Stdout, bundle, trust).map(|()| false);
+        }
+        let review = self.review.require_pass(bundle, trust)?;
+        print_line("")?;
+        show_signatures(&mut Stdout, bundle, trust).map(|()| review.is_risky())
+    }
 }
 
-fn confirm(question: &str) -> Result<()> {
-    print_raw(question.as_bytes())?;
+fn ask(question: &str) -> Result<String> {
+    print_raw(format!("\n{question} ").as_bytes())?;
     let mut answer = String::new();
     io::stdin().lock().take(100).read_line(&mut answer)?;
-    ensure!(
-        matches!(&*answer.trim().to_lowercase(), "y" | "yes"),
-        "nothing was signed; answer y, or give the expected digest with --digest"
-    );
-    Ok(())
+    Ok(answer.trim().to_lowercase())
 }
