@@ -2,6 +2,8 @@
 //!
 //! A compiled glob says whether it matches a given text. This says whether any name could.
 
+use std::iter;
+
 use crate::identity::Identity;
 use crate::pattern::RuleFault;
 use crate::text::is_valid_name;
@@ -73,11 +75,17 @@ impl Alternative {
 
     /// The match likeliest to be valid, with `fill` characters for each star.
     fn example(&self, fill: usize) -> Option<String> {
-        let piece = |&token: &Token| match token {
-            Token::Star => Some("0".repeat(fill)),
-            _ => NAME_CHARACTERS.iter().find(|&&c| token.takes(c)).map(|&c| char::from(c).into()),
-        };
-        self.tokens.iter().map(piece).collect()
+        let mut example = String::new();
+        for &token in &self.tokens {
+            match token {
+                Token::Star => example.extend(iter::repeat_n('0', fill)),
+                Token::Literal(c) => example.push(c.into()),
+                Token::OneOf(_) => {
+                    example.push((*NAME_CHARACTERS.iter().find(|&&c| token.takes(c))?).into())
+                }
+            }
+        }
+        Some(example)
     }
 }
 

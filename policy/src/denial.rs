@@ -66,6 +66,9 @@ impl<'a> Judge<'a> {
         }
         match ways.get(&0).map(|way| &way[1..]) {
             None => Ok(()),
+            Some(way) if way.starts_with(Operation::KeyListDeleted.path()) => {
+                Err(RuleFault::Deleted)
+            }
             Some(way) if way == rule => Err(RuleFault::DeniesNothing),
             Some(way) => Err(RuleFault::DeadAlternative(way.to_owned())),
         }
@@ -91,6 +94,8 @@ fn operations(alternative: &Alternative, place: Place) -> u64 {
         let mut words = operation.path().split('/').skip(place.index);
         match (words.next(), words.next()) {
             _ if operation.grant() == Grant::Open => false,
+            // One letter from `delete`, and covered by a denial of the usual listing.
+            _ if *operation == Operation::KeyListDeleted => false,
             (None, _) => false,
             (Some(""), None) if operation.path().starts_with("/v1/identity/") => is_identity,
             (Some(""), None) => is_name,

@@ -43,6 +43,10 @@ pub enum RuleFault {
     DeniesNothing,
     #[error("has an alternative, {}, that forbids nothing: {A_SOUND_DENIAL}", Quoted(.0))]
     DeadAlternative(String),
+    #[error(
+        "names the listing of deleted keys; write delete to forbid deleting, or list to hide names"
+    )]
+    Deleted,
     #[error("has braces with no comma in them; write * for any name, or {{a,b}} for a choice")]
     NoChoice,
     #[error(

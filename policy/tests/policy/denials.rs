@@ -40,9 +40,11 @@ fn among(text: &str, sound: &str) -> [String; 5] {
 
 #[test]
 fn every_slip_in_every_word_of_every_route_is_refused() {
-    let open = [Operation::Version, Operation::IdentitySelf];
+    let never_denied = [Operation::Version, Operation::IdentitySelf, Operation::KeyListDeleted];
     let mut tried = 0;
-    for operation in Operation::ALL.into_iter().filter(|operation| !open.contains(operation)) {
+    for operation in
+        Operation::ALL.into_iter().filter(|operation| !never_denied.contains(operation))
+    {
         let sound = path_of(operation, "*");
         let words = Vec::from_iter(sound.split('/'));
         for (index, word) in words.iter().enumerate().filter(|(_, word)| word.len() > 1) {
@@ -116,6 +118,8 @@ fn a_rule_of_the_wrong_shape_is_refused() {
         "/v1/key",
         "/v1/key/delete",
         "/v1/key/list",
+        "/v1/key/deleted/*",
+        "/v1/key/{import,deleted}/*",
         "/v1/key/delete/k/",
         "/v1/key/delete/*/*",
         "/v1//key/delete/*",

@@ -39,7 +39,8 @@ pub fn check(input: &[u8]) -> bool {
             let is_idle = reference.idle_denials.iter().any(|rule| rule.matches(&path));
             let is_on_nobody =
                 path.starts_with("/v1/identity/") && request.argument_as_identity().is_none();
-            assert!(!is_idle || is_open(operation) || is_on_nobody, "{path}");
+            let is_exempt = is_open(operation) || operation == Operation::KeyListDeleted;
+            assert!(!is_idle || is_exempt || is_on_nobody, "{path}");
             let is_gained = is_allowed && old.check(&CALLER, &request).is_err();
             assert!(!is_gained || gains.show(operation, name), "the review hides {path}");
         }
