@@ -72,6 +72,12 @@ impl Write {
     pub fn of_header(header: Header) -> Self {
         Self { header: Some(header), ..Self::default() }
     }
+
+    /// For when the store's keys change, so that its earlier backups need keys that are going away.
+    pub fn outdating_backups(mut self) -> Self {
+        self.entries.push((path::BACKUP_NOTE.into(), None));
+        self
+    }
 }
 
 impl Attempts {

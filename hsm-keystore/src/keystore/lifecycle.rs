@@ -190,7 +190,12 @@ impl Keystore {
         }
     }
 
-    async fn protect(&self, view: &View, name: &str, version: &Version) -> Result<StoredVersion> {
+    pub(super) async fn protect(
+        &self,
+        view: &View,
+        name: &str,
+        version: &Version,
+    ) -> Result<StoredVersion> {
         let protector = self.inner.keyring.protector(&view.header).await?;
         protector.protect(view.header.store, name, version).await
     }

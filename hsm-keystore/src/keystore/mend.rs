@@ -1,8 +1,9 @@
 //! Putting back single records and documents that are damaged or lost.
 
 use super::access::{Attempts, Write};
-use super::error::Result;
-use super::format::{Digest, Edit, Subject};
+use super::error::{KeyError, Result};
+use super::follow::View;
+use super::format::{Digest, Edit, Record, Subject};
 use super::{Backup, Finding, Keystore};
 
 impl Keystore {
@@ -18,7 +19,10 @@ impl Keystore {
     ) -> Result<bool> {
         let stored = match finding {
             Finding::Behind { stored, .. } => *stored,
-            Finding::Damaged { .. } => None,
+            Finding::Unsealed { subject: Subject::Key(name) } => {
+                return self.mend_seals(name).await;
+            }
+            Finding::Damaged { .. } | Finding::Unsealed { .. } => None,
         };
         match (finding.subject(), backup) {
             (Subject::Key(name), Some(backup)) => self.mend_record(name, stored, backup).await,
@@ -32,7 +36,7 @@ impl Keystore {
         loop {
             let (view, found) = self.inner.find(name).await?;
             view.tip()?;
-            let Ok(Some(record)) = backup.record(&view.auth, name) else { return Ok(false) };
+            let Ok(Some(mut record)) = backup.record(&view.auth, name) else { return Ok(false) };
             let is_better = stored.is_none_or(|stored| record.edit.number > stored.number);
             let opens = |own: &Option<_>| own.iter().all(|own| view.header.can_unwrap(own));
             if found.record.as_ref().is_ok_and(opens)
@@ -41,6 +45,7 @@ impl Keystore {
             {
                 return Ok(false);
             }
+            self.seal_afresh(&view, name, &mut record).await?;
             let seen = self.inner.seen.edits(&[Subject::Key(name.into())]).await?;
             if seen != [Some(record.edit)] {
                 self.inner.set_aside(&found).await?;
@@ -52,6 +57,34 @@ impl Keystore {
             }
             attempts.again()?;
         }
+    }
+
+    async fn mend_seals(&self, name: &str) -> Result<bool> {
+        let attempts = Attempts::new();
+        loop {
+            let (view, found) = self.inner.find(name).await?;
+            let Ok(Some(mut record)) = found.record.clone() else { return Ok(false) };
+            let is_whole = self.seal_afresh(&view, name, &mut record).await?;
+            let mut write = Write::default();
+            write.put(&view, &found, &record);
+            if self.inner.commit(&view, &write).await? {
+                return Ok(is_whole);
+            }
+            attempts.again()?;
+        }
+    }
+
+    /// A backup may be from before there were custodians, or from before the present ones. Returns
+    /// false if a version stays as it is because the HSM does not open it.
+    async fn seal_afresh(&self, view: &View, name: &str, record: &mut Record) -> Result<bool> {
+        let (keyring, header, mut is_whole) = (&self.inner.keyring, &view.header, true);
+        for stored in record.versions.iter_mut().filter(|it| !header.is_sealed(&it.secret)) {
+            match keyring.reveal(header, name, stored).await {
+                Err(KeyError::Damaged(_)) => is_whole = false,
+                version => *stored = self.protect(view, name, &version?).await?,
+            }
+        }
+        Ok(is_whole)
     }
 
     /// The header's digest decides, so the copies need not be trusted.

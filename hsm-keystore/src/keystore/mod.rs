@@ -52,7 +52,7 @@ pub use migrate::Moved;
 pub use overview::ChangedKeys;
 pub use rewrap::{Progress, Rewrapped};
 pub use survey::{Finding, Survey};
-pub use unseal::Unsealed;
+pub use unseal::{Opened, Unsealed};
 
 use self::cache::{Cache, Flight};
 use self::error::Result;

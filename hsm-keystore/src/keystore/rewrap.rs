@@ -58,7 +58,7 @@ impl Keystore {
             header.recovery = old.with_wrapping(next, wrapping.id).recovery(&view.auth).await?;
             header.previous = Some(std::mem::replace(&mut header.wrapping, wrapping));
             let target = header.wrapping.id;
-            if self.inner.commit(&view, &Write::of_header(header)).await? {
+            if self.inner.commit(&view, &Write::of_header(header).outdating_backups()).await? {
                 break target;
             }
             attempts.again()?;
@@ -72,7 +72,7 @@ impl Keystore {
             }
             let mut header = view.header.successor();
             if header.previous.take().is_none()
-                || self.inner.commit(&view, &Write::of_header(header)).await?
+                || self.inner.commit(&view, &Write::of_header(header).outdating_backups()).await?
             {
                 return Ok(moved);
             }
@@ -103,7 +103,7 @@ impl Keystore {
             header.recovery = protector.recovery(&view.auth).await?;
             let edit = Edit::after(header.custodians.as_ref(), Action::Written);
             header.custodians = Some(edit);
-            let mut write = Write::of_header(header);
+            let mut write = Write::of_header(header).outdating_backups();
             write.changes.push(Change { subject: Subject::Custodians, edit });
             if self.inner.commit(&view, &write).await? {
                 break;

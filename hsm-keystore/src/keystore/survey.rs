@@ -41,6 +41,10 @@ pub enum Finding {
         subject: Subject,
         fault: KeyError,
     },
+    /// The key is served, but a version has no recovery seal, or one that earlier custodians open.
+    Unsealed {
+        subject: Subject,
+    },
 }
 
 /// What can be believed of a copy.
@@ -53,7 +57,9 @@ pub(super) struct Contents {
     /// The edits that the journal shows, where `edits` has another or none.
     pub lost: BTreeMap<Subject, Edit>,
     pub damaged: BTreeMap<Subject, KeyError>,
+    pub unsealed: Vec<Subject>,
     pub versions: u64,
+    pub header: Header,
 }
 
 impl Keystore {
@@ -86,20 +92,27 @@ impl Keystore {
         let behind = behind.into_iter().map(|(subject, seen)| contents.behind(subject, seen));
         let damaged = (contents.damaged.clone().into_iter())
             .map(|(subject, fault)| Finding::Damaged { subject, fault });
-        let findings = behind.chain(damaged).collect();
+        let unsealed = contents.unsealed.iter().map(|it| Finding::Unsealed { subject: it.clone() });
+        let findings = behind.chain(damaged).chain(unsealed).collect();
         let (versions, went_back) = (contents.versions, view.tip.as_ref().err().cloned());
         Ok(Survey { copy, versions, went_back, findings, contents, awaited, mark })
     }
 
     /// Notes that the surveyed copy is safe in a backup file.
     pub async fn note_backup(&self, survey: &Survey) -> Result<()> {
-        let view = self.inner.view()?;
+        let view = self.inner.sync().await?;
+        if !view.header.has_keys_of(&survey.contents.header) {
+            return Err(KeyError::Conflict);
+        }
         let broken = || KeyError::WentBack("its journal is broken".into());
         let tip = survey.contents.tip.as_ref().ok_or_else(broken)?;
         let note = BackupNote { at: survey.copy.taken_at, versions_made: tip.entry.versions_made };
         let note = view.auth.encode(path::BACKUP_NOTE, &note);
         let transaction = Transaction {
-            expect: vec![(tip.path(), Some(tip.stored.clone()))],
+            expect: vec![
+                (tip.path(), Some(tip.stored.clone())),
+                (path::HEADER.into(), Some(view.stored_header.clone())),
+            ],
             write: vec![(path::BACKUP_NOTE.into(), Some(note))],
         };
         self.inner.store.commit(transaction).await?.then_some(()).ok_or(KeyError::Conflict)
@@ -168,6 +181,7 @@ impl Backup {
     pub(super) fn contents(&self, auth: &Authenticator) -> Result<Contents> {
         let header: Header = auth.decode(path::HEADER, self.stored_header()?)?;
         let (mut edits, mut damaged, mut versions) = (BTreeMap::new(), BTreeMap::new(), 0);
+        let mut unsealed = Vec::new();
         for name in self.names() {
             let subject = Subject::Key(name.into());
             let record = match self.record(auth, name) {
@@ -181,6 +195,8 @@ impl Backup {
             if !header.can_unwrap(&record) {
                 let fault = format!("{subject} needs a retired wrapping key");
                 damaged.insert(subject.clone(), KeyError::Damaged(fault));
+            } else if !record.versions.iter().all(|version| header.is_sealed(&version.secret)) {
+                unsealed.push(subject.clone());
             }
             versions += record.versions.len() as u64;
             edits.insert(subject, record.edit);
@@ -199,15 +215,17 @@ impl Backup {
 
         let (number, stored) = self.journal().next_back().unwrap_or_default();
         let position = Position { number, digest: Digest::of(stored) };
-        let header = self.header_digest()?;
-        let tip = Tip::decode(auth, number, stored.to_vec()).filter(|t| t.entry.header == header);
-        Ok(Contents { position, tip, edits, lost, damaged, versions })
+        let digest = self.header_digest()?;
+        let tip = Tip::decode(auth, number, stored.to_vec()).filter(|t| t.entry.header == digest);
+        Ok(Contents { position, tip, edits, lost, damaged, unsealed, versions, header })
     }
 }
 
 impl Finding {
     pub fn subject(&self) -> &Subject {
-        let (Self::Behind { subject, .. } | Self::Damaged { subject, .. }) = self;
+        let (Self::Behind { subject, .. }
+        | Self::Damaged { subject, .. }
+        | Self::Unsealed { subject }) = self;
         subject
     }
 }
@@ -222,6 +240,11 @@ impl fmt::Display for Finding {
                 write!(f, "{subject} was last {stored}; this node saw it {seen}")
             }
             Self::Damaged { fault, .. } => fault.fmt(f),
+            Self::Unsealed { subject } => write!(
+                f,
+                "{subject} has a version that is not sealed to the present recovery key; `kesbox \
+                 store mend` seals it, with no backup"
+            ),
         }
     }
 }

@@ -1,10 +1,12 @@
 //! Opening a backup with the recovery key, when the HSM is gone.
 
 use super::error::{KeyError, Result};
-use super::format::{Authenticator, Header, Record, StoredVersion, Subject, path};
+use super::format::{Authenticator, Change, Header, Record, StoredVersion, Subject, path};
 use super::keyring::{Protector, overlapped};
+use super::lifecycle::new_key;
 use super::survey::Contents;
 use super::{Backup, Progress, Version};
+use crate::crypto::{Cipher, HmacKey};
 use crate::hsm::Hsm;
 use crate::recovery::RecoveryKey;
 
@@ -18,6 +20,22 @@ pub struct Unsealed<'a> {
     auth: Authenticator,
     header: Header,
     contents: Contents,
+}
+
+/// What the seals of one name give back.
+pub struct Opened {
+    /// Oldest first. A purged name has none.
+    pub versions: Vec<Version>,
+    /// One for each version that does not open.
+    pub faults: Vec<KeyError>,
+}
+
+/// What a rebuild makes of one name.
+struct Rebuilt {
+    entries: Vec<(String, Vec<u8>)>,
+    /// Only if it has lost a version.
+    change: Option<Change>,
+    new_versions: u64,
 }
 
 impl Backup {
@@ -40,12 +58,19 @@ impl Unsealed<'_> {
         self.backup.names().into_iter().collect()
     }
 
-    /// Opens the seal of every version of a name, oldest first. A purged name has none.
-    pub fn versions(&self, name: &str) -> Result<Vec<Version>> {
-        self.record(name)?.versions.iter().map(|stored| self.open(name, stored)).collect()
+    /// Opens the seal of each version of a name. It fails only if the record itself is damaged.
+    pub fn versions(&self, name: &str) -> Result<Opened> {
+        let (mut versions, mut faults) = (Vec::new(), Vec::new());
+        for stored in &self.record(name)?.versions {
+            match self.open(name, stored) {
+                Ok(version) => versions.push(version),
+                Err(fault) => faults.push(fault),
+            }
+        }
+        Ok(Opened { versions, faults })
     }
 
-    /// What is wrong with the copy, apart from the names for which [`Unsealed::versions`] fails.
+    /// What is wrong with the copy, apart from what [`Unsealed::versions`] tells.
     pub fn faults(&self) -> Vec<String> {
         let Self { contents, .. } = self;
         let journal = contents.tip.is_none().then(|| {
@@ -64,8 +89,8 @@ impl Unsealed<'_> {
     /// The same store under the wrapping key in `hsm`, which is created or adopted. It goes on from
     /// the backup's journal, so nodes recognise it, and notice what the backup lacked.
     ///
-    /// A name for which [`Unsealed::versions`] fails keeps its record as it is. It is then refused,
-    /// and never reported as absent.
+    /// A version that does not open is set aside, and the key goes on without it. A name of which
+    /// nothing opens keeps its record. It is then refused, and never reported as absent.
     pub async fn rebuild(mut self, hsm: &Hsm, progress: impl Fn(Progress)) -> Result<Backup> {
         let sealer = self.key.sealer();
         hsm.create_or_adopt_keys().await?;
@@ -74,37 +99,73 @@ impl Unsealed<'_> {
         let header = Header { wrapping, previous: None, recovery, ..self.header.successor() };
 
         let (names, mut done) = (Vec::from_iter(self.names().into_iter().map(String::from)), 0);
+        // Each batch's changes get a journal entry of their own, which bounds its size.
+        let mut writes = Vec::new();
         for batch in names.chunks(BATCH) {
             let jobs: Vec<_> =
-                batch.iter().map(|name| self.rebuild_one(&protector, name)).collect();
-            let records = overlapped(jobs).await?;
-            self.backup.entries.extend(records.into_iter().flatten());
+                batch.iter().map(|name| self.rebuild_one(&protector, &self.auth, name)).collect();
+            let (mut changes, mut new_versions) = (Vec::new(), 0);
+            for rebuilt in overlapped(jobs).await?.into_iter().flatten() {
+                self.backup.entries.extend(rebuilt.entries);
+                changes.extend(rebuilt.change);
+                new_versions += rebuilt.new_versions;
+            }
+            writes.extend((!changes.is_empty()).then_some((changes, new_versions)));
             done += batch.len();
             progress(Progress { done, total: names.len() });
         }
 
-        let header = self.auth.encode(path::HEADER, &header);
-        let tip = match &self.contents.tip {
-            Some(last) => last.next(&self.auth, &header, 0, Vec::new(), Vec::new()),
-            None => self.backup.restart_journal(&self.auth, &self.contents, &header),
+        let auth = &self.auth;
+        let header = auth.encode(path::HEADER, &header);
+        let mut tip = match &self.contents.tip {
+            Some(last) => last.next(auth, &header, 0, Vec::new(), Vec::new()),
+            None => self.backup.restart_journal(auth, &self.contents, &header),
         };
+        for (changes, new_versions) in writes {
+            self.backup.entries.insert(tip.path(), tip.stored.clone());
+            tip = tip.next(auth, &header, new_versions, changes, Vec::new());
+        }
         self.backup.entries.extend([(tip.path(), tip.stored), (path::HEADER.into(), header)]);
+        // No backup opens with the new HSM.
+        self.backup.entries.remove(path::BACKUP_NOTE);
         Ok(self.backup)
     }
 
     async fn rebuild_one(
         &self,
         protector: &Protector,
+        auth: &Authenticator,
         name: &str,
-    ) -> Result<Option<(String, Vec<u8>)>> {
-        let (Ok(mut record), Ok(versions)) = (self.record(name), self.versions(name)) else {
+    ) -> Result<Option<Rebuilt>> {
+        let (Ok(mut record), Ok(Opened { versions, faults })) =
+            (self.record(name), self.versions(name))
+        else {
             return Ok(None);
         };
-        for (stored, version) in record.versions.iter_mut().zip(&versions) {
-            *stored = protector.protect(self.header.store, name, version).await?;
+        let mut rebuilt = Rebuilt { entries: Vec::new(), change: None, new_versions: 0 };
+        let (store, was_live) = (self.header.store, record.current().is_some());
+        let [(shelf, _), _] = record.encode(auth, name);
+        if !faults.is_empty() && !versions.is_empty() {
+            // The old HSM, if it turns up, still opens what is set aside.
+            let old = self.backup.entries.get(&shelf).cloned();
+            rebuilt.entries.extend(old.map(|old| (path::replaced(&shelf, &old), old)));
+            record.abandon(|info| !versions.iter().any(|opened| opened.info.id == info.id));
+            rebuilt.change = Some(Change { subject: Subject::Key(name.into()), edit: record.edit });
         }
-        let [(path, stored), _] = record.encode(&self.auth, name);
-        Ok(stored.map(|stored| (path, stored)))
+        for (stored, version) in record.versions.iter_mut().zip(&versions) {
+            *stored = protector.protect(store, name, version).await?;
+        }
+        if was_live && record.current().is_none() {
+            // The versions that are left were superseded, and so must not encrypt.
+            let mut live = versions.iter().filter(|version| version.info.deleted.is_none());
+            let hmac = live.find_map(|version| version.hmac.clone());
+            let fresh = new_key(Cipher::Aes256, hmac.or_else(|| Some(HmacKey::generate())), None);
+            record.push(protector.protect(store, name, &fresh.into()).await?)?;
+            rebuilt.new_versions = 1;
+        }
+        let [(_, stored), _] = record.encode(auth, name);
+        rebuilt.entries.extend(stored.map(|stored| (shelf, stored)));
+        Ok(Some(rebuilt))
     }
 
     fn record(&self, name: &str) -> Result<Record> {

@@ -46,9 +46,15 @@ impl Sealer {
         seal(&self.info.public_key, &self.secret, secret, binding)
     }
 
-    /// Whether a seal says that it is to this recovery key, and not to one that it replaced.
     pub fn is_current(&self, seal: &[u8]) -> bool {
-        seal.starts_with(&header(&self.info.public_key))
+        self.info.is_named_by(seal)
+    }
+}
+
+impl RecoveryInfo {
+    /// Whether a seal says that it is to this recovery key, and not to one that it replaced.
+    pub fn is_named_by(&self, seal: &[u8]) -> bool {
+        seal.starts_with(&header(&self.public_key))
     }
 }
 

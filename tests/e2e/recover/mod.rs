@@ -4,6 +4,7 @@ mod custodians;
 mod export;
 mod rebuild;
 mod refusals;
+mod seals;
 
 use std::fs;
 use std::path::{Path, PathBuf};

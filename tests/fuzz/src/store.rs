@@ -86,7 +86,7 @@ fn masters(backup: Backup, key: &RecoveryKey) -> Vec<(String, [u8; 32])> {
     let Some(unsealed) = accepted(backup.unseal(key)) else { return Vec::new() };
     unsealed.faults().iter().for_each(|fault| crate::support::assert_inert(fault));
     let of_name = |name: &str| {
-        let versions = accepted(unsealed.versions(name)).unwrap_or_default();
+        let versions = accepted(unsealed.versions(name)).map_or(Vec::new(), |it| it.versions);
         Vec::from_iter(versions.iter().map(|one| (name.to_owned(), *one.master.expose())))
     };
     unsealed.names().into_iter().flat_map(of_name).collect()

@@ -65,8 +65,8 @@ fn fill(copy: &Unsealed, folder: &Path, progress: impl Fn(Progress)) -> Result<E
             };
             write_new(&path, &as_kes_key(version, &live))?;
         }
-        written += live.len().min(1);
-        rotated.extend((live.len() > 1).then(|| name.to_owned()));
+        written += live.iter().filter(|version| version.info.current).count();
+        rotated.extend(live.iter().any(|version| !version.info.current).then(|| name.to_owned()));
         Ok(())
     })?;
     Ok(Exported { inventory, written, rotated })

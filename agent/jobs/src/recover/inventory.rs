@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use kesbox_base::inert::Inert;
-use kesbox_keystore::{Progress, Unsealed, Version};
+use kesbox_keystore::{Opened, Progress, Unsealed, Version};
 
 use crate::Output;
 
@@ -48,7 +48,8 @@ impl Inventory {
         for (done, name) in names.iter().enumerate() {
             progress(Progress { done, total: names.len() });
             match copy.versions(name) {
-                Ok(versions) => {
+                Ok(Opened { versions, faults }) => {
+                    inventory.faults.extend(faults.iter().map(ToString::to_string));
                     inventory.keys += usize::from(!versions.is_empty());
                     inventory.versions += versions.len();
                     visit(name, &versions)?;

@@ -223,6 +223,13 @@ impl Record {
         Ok(())
     }
 
+    /// Gives up versions that can no longer be opened. If the current one is among them, the caller
+    /// must then [`Record::push`] one.
+    pub fn abandon(&mut self, is_lost: impl Fn(&VersionInfo) -> bool) {
+        self.versions.retain(|version| !is_lost(&version.info));
+        self.edit = Edit::after(Some(&self.edit), Action::Written);
+    }
+
     fn disable(&mut self, action: Action, by: Option<&str>, chosen: impl Fn(&VersionInfo) -> bool) {
         self.edit = Edit::after(Some(&self.edit), action);
         // Deletions are ordered by their times, and nodes' clocks differ.
