@@ -92,6 +92,11 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "Keys have missed their scheduled rotation. Run kesbox status."}
+      - alert: KesboxStoreKeyHalfReplaced
+        expr: kesbox_store_accepts_earlier_key == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations: {summary: "The store's earlier key still counts. Run kesbox store upgrade."}
       - alert: KesboxKeysInNoBackup
         expr: kesbox_versions_in_no_backup > 0
         for: 24h

@@ -59,3 +59,4 @@ END
 
 "$(dirname "$0")/../scripts/apt-install.sh" "${debian_packages[@]}"
 install_conda_programs
+[[ -x $prefix/bin/kesbox-a32eb5d ]] || "$(dirname "$0")/build-first-release.sh" "$prefix/bin/kesbox-a32eb5d"

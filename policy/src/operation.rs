@@ -55,6 +55,7 @@ operations! {
     KeyBulkDecrypt   "/v1/key/bulk/decrypt/"      As(&[KeyDecrypt]),
     KeyRewrap        "/v1/key/rewrap/"            As(&[KeyDecrypt, KeyEncrypt]),
     KeyRotate        "/v1/key/rotate/"            SpelledOut,
+    KeyRotateHmac    "/v1/key/rotate-hmac/"       SpelledOut,
     KeyRetire        "/v1/key/retire/"            SpelledOut,
     KeyListDeleted   "/v1/key/deleted/"           SpelledOut,
     KeyRestore       "/v1/key/restore/"           SpelledOut,

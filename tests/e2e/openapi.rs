@@ -66,7 +66,7 @@ fn every_route_is_described_and_answers_as_described() {
             "KeyBulkDecrypt" => ("k", Some(json!([sealed]))),
             "KeyBulkGenerate" => ("k", Some(json!([{}]))),
             "KeyGenerate" | "KeyEncrypt" | "KeyHmac" => ("k", Some(json!({}))),
-            "KeyDescribe" | "KeyRotate" | "KeyVersions" => ("k", None),
+            "KeyDescribe" | "KeyRotate" | "KeyRotateHmac" | "KeyVersions" => ("k", None),
             "PolicyDescribe" | "PolicyRead" => ("app", None),
             "IdentityBlock" | "IdentityDescribe" => (&*app, None),
             _ => ("", None),

@@ -27,6 +27,7 @@ pub enum Action {
     StoreRestore,
     StoreAccept,
     StoreMend,
+    StoreUpgrade,
     Trust,
     Block,
     Unblock,

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use kesbox_audit::{Action, Change};
 use kesbox_base::files::{self, Access};
 use kesbox_base::inert::Inert;
+use kesbox_keystore::KeyError;
 use kesbox_keystore::recovery::{Custodian, Kit, RecoveryInfo, RecoveryKey, Sealer};
 
 use crate::{Output, Session, store};
@@ -34,6 +35,10 @@ pub fn replace(
     out: &dyn Output,
 ) -> Result<()> {
     let old = in_force(session)?;
+    if old.is_some() && new.is_some() && session.keystore()?.status().format == Some(1) {
+        // The keystore would refuse too, but only after the new shares had been written.
+        return Err(KeyError::NeedsUpgrade("a change of custodians").into());
+    }
     let present = old.as_ref().map(combine).transpose()?;
     let sealer = match new {
         Some(new) => new.issue(present.as_ref(), out)?,

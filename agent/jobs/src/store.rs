@@ -7,7 +7,9 @@ use kesbox_audit::{Action, Change};
 use kesbox_base::files;
 use kesbox_base::inert::Inert;
 use kesbox_base::time::date;
-use kesbox_keystore::{Backup, Keystore, LARGEST_DOCUMENT, LostHeader, Survey};
+use kesbox_keystore::{
+    Backup, Finding, KeyError, Keystore, LARGEST_DOCUMENT, LostHeader, NEWEST_FORMAT, Survey,
+};
 use kesbox_node::config::Config;
 
 use crate::{Output, Session};
@@ -81,14 +83,35 @@ pub fn mend(session: &Session, from: Option<&NamedBackup>, out: &dyn Output) -> 
     let copies: Vec<_> = own_files.flatten().filter_map(read).collect();
 
     for finding in survey(session)?.findings {
+        if let Finding::Damaged { fault: KeyError::Newer(_), .. } = finding {
+            continue;
+        }
         let mending = session.keystore()?.mend(&finding, backup, &copies);
         let outcome = match session.apply(change(finding.to_string()), mending)? {
+            true if matches!(finding, Finding::Unsealed { .. }) => "Sealed",
             true => "Put back",
             false => "Found no usable copy of",
         };
         writeln!(out, "{outcome} {}.", Inert(finding.subject().to_string()))?;
     }
     check(session, out)
+}
+
+/// Converts the store to the newest format, under a new store key. Nodes serve throughout.
+pub fn upgrade(session: &Session, out: &dyn Output) -> Result<()> {
+    let keystore = session.keystore()?;
+    if !session.block_on(keystore.needs_upgrade())? {
+        return writeln!(out, "The store is in format {NEWEST_FORMAT} already.");
+    }
+    let change = Change::new(Action::StoreUpgrade).with("format", NEWEST_FORMAT);
+    let names = (session.apply(change, keystore.upgrade(out.meter("keys"))))
+        .context("not every record is converted; put right what is wrong, and run this again")?
+        .names;
+    writeln!(
+        out,
+        "The store's {names} keys are in format {NEWEST_FORMAT}, which earlier releases refuse."
+    )?;
+    writeln!(out, "Take a new backup. Earlier backups and the recovery shares still open.")
 }
 
 /// Writes a backup into an empty store.
@@ -113,11 +136,19 @@ pub(crate) fn expect_sound(survey: &Survey, out: &dyn Output) -> Result<()> {
         survey.went_back.is_none(),
         "the store has gone back; put the right one back, or run `kesbox store accept`"
     );
+    let count = |is: fn(&Finding) -> bool| survey.findings.iter().filter(|it| is(it)).count();
+    let newer = count(|it| matches!(it, Finding::Damaged { fault: KeyError::Newer(_), .. }));
+    ensure!(newer == 0, "{newer} of the store's records need a newer release of kesbox");
+    let unsealed = count(|it| matches!(it, Finding::Unsealed { .. }));
+    let refused = survey.findings.len() - unsealed;
     ensure!(
-        survey.findings.is_empty(),
-        "{} of the store's records are refused; `kesbox store mend` takes them from an earlier \
-         backup, and `kesbox store accept` gives up those that are missing or behind",
-        survey.findings.len()
+        refused == 0,
+        "{refused} of the store's records are refused; `kesbox store mend` takes them from an \
+         earlier backup, and `kesbox store accept` gives up those that are missing or behind"
+    );
+    ensure!(
+        unsealed == 0,
+        "{unsealed} keys are not sealed to the custodians; run `kesbox store mend`"
     );
     Ok(())
 }

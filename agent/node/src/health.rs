@@ -75,6 +75,8 @@ impl Node {
                 id: keys.store_id,
                 fault: keys.store.err().map(|error| error.to_string()),
                 went_back: keys.went_back,
+                format: keys.format,
+                accepts_earlier_key: keys.accepts_earlier_key,
                 versions_in_no_backup: keys.versions_in_no_backup,
                 last_backup: keys.last_backup,
                 recovery_key: keys.recovery.map(|recovery| recovery.fingerprint().to_string()),

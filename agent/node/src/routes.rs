@@ -57,6 +57,7 @@ fn row(operation: Operation) -> Route {
         KeyList => get("List the keys whose names begin with a prefix"),
         KeyDelete => Route::new(Method::DELETE, 0, "Disable a key, keeping it restorable"),
         KeyRotate => put(0, "Add a key version"),
+        KeyRotateHmac => put(0, "Add a key version with a new HMAC key"),
         KeyRetire => put(BODY, "Disable older key versions, keeping them restorable"),
         KeyListDeleted => get("List the deleted keys whose names begin with a prefix"),
         KeyRestore => put(BODY, "Bring back deleted key versions"),

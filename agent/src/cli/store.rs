@@ -49,12 +49,15 @@ enum Command {
         #[command(flatten)]
         config: ConfigArg,
     },
+    /// Convert the store to the newest format, once every node runs this release
+    Upgrade(ConfigArg),
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
         match self.command {
             Command::Check(config) => store::check(&config.session()?, &Terminal),
+            Command::Upgrade(config) => store::upgrade(&config.session()?, &Terminal),
             Command::Accept { config, confirm } => {
                 store::accept(&config.session()?, confirm.as_deref(), &Terminal)
             }

@@ -39,6 +39,8 @@ pub struct Write {
     pub given_up: Vec<Id>,
     pub new_versions: u64,
     pub header: Option<Header>,
+    /// The store key that `header` brings in, if it has a new one.
+    pub new_key: Option<Authenticator>,
 }
 
 /// Bounds a loop that starts again whenever someone else got there first.
@@ -162,7 +164,8 @@ impl Inner {
         };
         let turn = timeout(CONTENTION, queueing).await.map_err(|_| KeyError::Conflict)?;
         let (paths, expected): (Vec<_>, Vec<_>) = write.unchanged.iter().cloned().unzip();
-        let new_header = write.header.as_ref().map(|new| view.auth.encode(path::HEADER, new));
+        let auth = write.new_key.as_ref().unwrap_or(&view.auth);
+        let new_header = write.header.as_ref().map(|new| auth.encode(path::HEADER, new));
         let header = new_header.as_ref().unwrap_or(&view.stored_header);
         let mut now = self.view()?;
         loop {
@@ -171,7 +174,7 @@ impl Inner {
                 return Ok(false);
             }
             let (changes, given_up) = (write.changes.clone(), write.given_up.clone());
-            let next = tip.next(&now.auth, header, write.new_versions, changes, given_up);
+            let next = tip.next(auth, header, write.new_versions, changes, given_up);
             let mut transaction = Transaction {
                 expect: vec![
                     (next.path(), None),
@@ -212,6 +215,11 @@ impl Inner {
 }
 
 impl View {
+    /// Nodes of the first release may share a store of format 1, and would not heed `what`.
+    pub fn require_format_2(&self, what: &'static str) -> Result<()> {
+        if self.auth.format() >= 2 { Ok(()) } else { Err(KeyError::NeedsUpgrade(what)) }
+    }
+
     /// Refuses a record or document that is older than what this node has seen of it.
     pub fn check_edit(
         &self,
@@ -219,6 +227,10 @@ impl View {
         seen: Option<&Edit>,
         stored: Option<&Edit>,
     ) -> Result<()> {
+        if self.is_under_earlier_key {
+            // Anything in it may be forged, down to the edits that this node has seen.
+            self.tip()?;
+        }
         let Some(seen) = seen else { return Ok(()) };
         // A higher number is a later edit only within one history.
         let is_later = |stored: &Edit| self.tip.is_ok() && stored.number > seen.number;

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use sha2::{Digest as _, Sha256};
 
 use super::error::{KeyError, Result};
-use super::format::{Authenticator, Digest, Header, Record, StoredDocument, path, peek};
+use super::format::{Authenticator, Header, Record, StoredDocument, path, peek};
 use super::setup::holds_anything;
 use crate::recovery::RecoveryInfo;
 use crate::store::{MOST_BYTES, MOST_WRITES, Store, StoreError, StoreSettings, Transaction};
@@ -123,10 +123,6 @@ impl Backup {
 
     pub(super) fn unchecked_header(&self) -> Result<Header> {
         peek(path::HEADER, self.stored_header()?)
-    }
-
-    pub(super) fn header_digest(&self) -> Result<Digest> {
-        self.stored_header().map(Digest::of)
     }
 
     pub(super) fn record(&self, auth: &Authenticator, name: &str) -> Result<Option<Record>> {

@@ -27,8 +27,15 @@ pub enum KeyError {
         "key has deleted versions, so nothing can be imported under its name; restore or purge them"
     )]
     HasDeletedVersions,
-    #[error("retiring these versions would change the key's HMAC key")]
-    WouldChangeHmac,
+    /// Nothing was written.
+    #[error(
+        "{0} needs the store's new format; once every node runs this release, run `kesbox store \
+         upgrade`"
+    )]
+    NeedsUpgrade(&'static str),
+    /// It is left as it is.
+    #[error("the stored entry {0}, so a newer release wrote it; upgrade kesbox on this node")]
+    Newer(String),
     /// Nothing was written.
     #[error("someone else changed it at the same time; try again")]
     Conflict,

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::error::{KeyError, Result};
-use super::format::{Authenticator, BackupNote, Digest, Header, Id, Position, Tip, path, peek};
+use super::format::{Authenticator, BackupNote, Header, Id, Position, Tip, path, peek};
 use super::seen::Mark;
 use super::{Inner, lost_header};
 use crate::Moment;
@@ -24,6 +24,8 @@ pub struct View {
     pub stored_header: Vec<u8>,
     /// The last journal entry, or why the store counts as having gone back.
     pub tip: std::result::Result<Tip, String>,
+    /// Whether it has gone back to a store key that this node saw replaced.
+    pub is_under_earlier_key: bool,
     pub backup: Option<BackupNote>,
     /// Rises whenever this process sees that the documents may have changed.
     pub generation: u64,
@@ -109,10 +111,10 @@ impl Inner {
     async fn advance_memory(&self, remembered: &mut Option<Position>) -> Result<Arc<View>> {
         // Taken under the lock, or success with an old view could hide failure with a newer one.
         let view = self.view()?;
-        let tip = view.tip()?;
+        let (tip, mut auth) = (view.tip()?, view.auth.clone());
         while *remembered != Some(tip.position) {
             let mark = self.seen.mark().await?;
-            match self.entries_after(&view.auth, mark.position).await? {
+            match self.entries_after(&auth, mark.position).await? {
                 Some(entries) if entries.is_empty() => *remembered = Some(tip.position),
                 Some(entries) => {
                     self.seen.advance(mark, &entries).await?;
@@ -122,6 +124,12 @@ impl Inner {
                     }
                 }
                 None => {
+                    // The entries may be under a store key that came in a moment ago.
+                    let latest = self.sync().await?;
+                    if latest.auth.epoch() > auth.epoch() {
+                        auth = latest.auth.clone();
+                        continue;
+                    }
                     // A command beside us saw more than we did, and the store has lost it.
                     *self.follower.lock().await = Follower::new(mark);
                     self.cache.clear();
@@ -149,8 +157,19 @@ impl Inner {
                 (self.open_header(follower.store, &header).await)
                     .map_err(|error| lost_header::explain(error, header.as_deref(), last))?;
 
-            let history = follower.position.follow(&auth, entries.into_iter());
+            let is_under_earlier_key = auth.epoch() < follower.position.epoch;
+            let history = follower.position.follow(&auth, entries.iter().cloned());
+            if history.is_none() {
+                (number..)
+                    .zip(&entries)
+                    .try_for_each(|(at, it)| Tip::check_format(&auth, at, it))?;
+            }
             let tip = match history {
+                None if is_under_earlier_key => Err(
+                    "it is under a store key that has been replaced, and that earlier custodians or \
+                     an earlier HSM can open (if that is only its header, `kesbox store mend` puts the right one back)"
+                        .into(),
+                ),
                 None => Err(format!(
                     "its journal lacks write {number} as this node saw it, or breaks after it"
                 )),
@@ -166,7 +185,7 @@ impl Inner {
                     let tip = later.pop().unwrap_or(own);
                     if self.resumes_after_gap(follower).await? {
                         Err(format!("its journal has a gap after write {}", tip.position.number))
-                    } else if tip.entry.header != Digest::of(&stored_header) {
+                    } else if !tip.vouches_for(&auth, &stored_header) {
                         Err("its header is not the last one, which `kesbox store mend` puts back"
                             .into())
                     } else {
@@ -175,12 +194,21 @@ impl Inner {
                 }
             };
             // A damaged note counts as no backup, which errs on the safe side.
-            let backup = backup.and_then(|note| auth.decode(path::BACKUP_NOTE, &note).ok());
+            let backup =
+                backup.and_then(|note| Some(auth.decode_dated(path::BACKUP_NOTE, &note).ok()?.0));
             let generation = self.view.load().as_deref().map_or(1, |old| {
                 let is_same = old.stored_header == stored_header && old.tip.is_ok() == tip.is_ok();
                 old.generation + u64::from(!is_same)
             });
-            return Ok(Arc::new(View { auth, header, stored_header, tip, backup, generation }));
+            return Ok(Arc::new(View {
+                auth,
+                header,
+                stored_header,
+                tip,
+                is_under_earlier_key,
+                backup,
+                generation,
+            }));
         }
     }
 
@@ -209,7 +237,6 @@ impl Inner {
         Ok(history.map(|(_, later)| later))
     }
 
-    /// The store key needs the HSM once in the life of the process.
     async fn open_header(
         &self,
         store: Id,
@@ -226,11 +253,8 @@ impl Inner {
                 unchecked.store
             )));
         }
-        let auth = match self.view.load_full() {
-            Some(view) => view.auth.clone(),
-            None => self.keyring.unlock(&unchecked).await?.into(),
-        };
-        let header = auth.decode(path::HEADER, &stored)?;
+        let auth = self.authenticator(&stored).await?;
+        let header = auth.decode_header(&stored)?;
         Ok((auth, header, stored))
     }
 

@@ -47,6 +47,10 @@ pub struct Status {
     pub versions_in_no_backup: u64,
     pub last_backup: Option<Timestamp>,
     pub rewrapping: bool,
+    /// Known once the HSM has answered.
+    pub format: Option<u8>,
+    /// Whether a replacement of the store key has begun and not finished.
+    pub accepts_earlier_key: bool,
     pub recovery: Option<RecoveryInfo>,
 }
 
@@ -97,6 +101,8 @@ impl Keystore {
             versions_in_no_backup: made.saturating_sub(backup.map_or(0, |b| b.versions_made)),
             last_backup: backup.map(|backup| backup.at),
             rewrapping: view.is_some_and(|view| view.header.previous.is_some()),
+            format: view.map(|view| view.auth.format()),
+            accepts_earlier_key: view.is_some_and(|view| view.header.accepts_earlier_key()),
             recovery: view.and_then(|view| Some(view.header.recovery.as_ref()?.info.clone())),
         }
     }

@@ -29,7 +29,7 @@ impl Backup {
     ) -> BTreeMap<Subject, Edit> {
         let (mut lost, mut judged, mut given_up) =
             (BTreeMap::new(), HashSet::new(), HashSet::new());
-        let (mut is_unbroken, mut expected) = (true, None);
+        let (mut is_unbroken, mut is_pinned, mut expected) = (true, false, None);
         for (number, stored) in self.journal().rev() {
             let Some(Tip { position, entry, .. }) = Tip::decode(auth, number, stored.into()) else {
                 is_unbroken = false;
@@ -37,7 +37,11 @@ impl Backup {
             };
             is_unbroken &= expected.is_none_or(|previous| previous == Some(position.digest));
             expected = Some(entry.previous);
-            given_up.extend(entry.given_up);
+            // Under an earlier store key, only the entries after it show that it is no forgery.
+            if position.epoch == auth.epoch() || (is_unbroken && is_pinned) {
+                given_up.extend(entry.given_up);
+                is_pinned = true;
+            }
             for Change { subject, edit } in entry.changes {
                 // Where entries are missing, one of them may have made a later edit.
                 let is_held = held.get(&subject).is_some_and(|held| {
@@ -59,9 +63,10 @@ impl Backup {
         header: &[u8],
     ) -> Tip {
         let note = self.entries.get(path::BACKUP_NOTE);
-        let note = note.and_then(|note| auth.decode::<BackupNote>(path::BACKUP_NOTE, note).ok());
+        let note =
+            note.and_then(|note| auth.decode_dated::<BackupNote>(path::BACKUP_NOTE, note).ok());
         // Counts every version as being in no backup.
-        let made = note.map_or(0, |note| note.versions_made) + contents.versions;
+        let made = note.map_or(0, |(note, _)| note.versions_made) + contents.versions;
         Tip::first(auth, contents.position.number + 1, header, made)
     }
 }

@@ -17,6 +17,8 @@ pub struct Key {
     current: Live,
     /// Oldest first, the current one included.
     versions: Vec<Live>,
+    /// The version whose HMAC key is in force.
+    hmac: Option<Arc<Version>>,
 }
 
 #[derive(Clone, Debug)]
@@ -50,21 +52,20 @@ impl Key {
         self.current.used()
     }
 
-    /// Under the oldest HMAC key, so that neither a rotation nor a mistaken delete and create
-    /// changes an HMAC.
     pub fn hmac(&self, message: &[u8]) -> Result<[u8; 32]> {
-        let key = self.versions.iter().find_map(|live| live.version.hmac.as_ref());
+        let key = self.hmac.as_ref().and_then(|version| version.hmac.as_ref());
         key.map(|key| key.sign(message)).ok_or(KeyError::NoHmacKey)
     }
 
+    /// The states come from `record`, since cached versions have those of an earlier edit.
     pub(super) fn new(record: &Record, versions: Vec<Live>) -> Result<Self> {
-        let id = record.current().map(|current| current.id);
-        let current = versions.iter().find(|live| Some(live.version.info.id) == id);
-        Ok(Self {
-            edit: record.edit.id,
-            current: current.ok_or(KeyError::NotFound)?.clone(),
-            versions,
-        })
+        let find =
+            |info: &VersionInfo| versions.iter().find(|live| live.version.info.id == info.id);
+        let current = record.current().and_then(find).ok_or(KeyError::NotFound)?.clone();
+        let mut sources = record.hmac_sources().filter_map(|stored| find(&stored.info));
+        let hmac =
+            sources.find(|live| live.version.hmac.is_some()).map(|live| live.version.clone());
+        Ok(Self { edit: record.edit.id, current, versions, hmac })
     }
 
     /// Appends the plaintext to `out`, and returns the number of the live version that opened it.

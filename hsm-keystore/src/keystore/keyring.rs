@@ -62,9 +62,9 @@ impl Keyring {
     pub async fn unlock(&self, header: &Header) -> Result<Authenticator> {
         let open = async |wrapping: &Wrapping| {
             let hsm = self.holder_of(wrapping).await?;
-            let binding = header.store.binding(Header::STORE_KEY);
+            let binding = header.store.store_key_binding(header.epoch());
             let key = hsm.unwrap(&wrapping.store_key, &binding).await;
-            Authenticator::new(header.store, &key.map_err(refused("the store's header".into()))?)
+            Authenticator::of(header, &key.map_err(refused("the store's header".into()))?)
         };
         match (open(&header.wrapping).await, &header.previous) {
             (Err(error), Some(previous)) => open(previous).await.map_err(|_| error),
@@ -154,7 +154,8 @@ impl Protector {
     ) -> Result<(Self, Wrapping)> {
         let canary = hsm.new_canary().await?;
         hsm.set_canary(canary.clone());
-        let store_key = hsm.wrap(auth.expose(), &auth.store().binding(Header::STORE_KEY)).await?;
+        let store_key =
+            hsm.wrap(auth.expose(), &auth.store().store_key_binding(auth.epoch())).await?;
         let wrapping = Wrapping { id: Id::random(), canary, store_key };
         Ok((Self { hsm: hsm.clone(), wrapping: wrapping.id, sealer }, wrapping))
     }
@@ -179,7 +180,9 @@ impl Protector {
                 .hsm
                 .wrap(sealer.expose(), &binding(Header::SEALING_SECRET))
                 .await?,
-            sealed_store_key: Blob(sealer.seal(auth.expose(), &binding(Header::STORE_KEY))),
+            sealed_store_key: Blob(
+                sealer.seal(auth.expose(), &auth.store().store_key_binding(auth.epoch())),
+            ),
         }))
     }
 

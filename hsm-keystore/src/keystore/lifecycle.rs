@@ -3,26 +3,14 @@
 //! Callers check names and permissions and write the audit log. A change that has returned is
 //! durable, and this node's cache already reflects it.
 
-use std::sync::Arc;
-
-use jiff::Timestamp;
-
-use super::access::{Attempts, Found, Write};
+use super::access::Attempts;
+use super::draft::{Draft, new_key};
 use super::error::{KeyError, Result};
 use super::follow::View;
 use super::format::{Action, Edit, Id, KeyInfo, Record, StoredVersion, VersionInfo, path};
 use super::{Keystore, Version};
-use crate::crypto::{Cipher, HmacKey, MasterKey};
+use crate::crypto::{Cipher, HmacKey};
 use crate::kes_file::KesKey;
-
-/// A change to a record that exists, and what it was made from.
-struct Draft<'a> {
-    keystore: &'a Keystore,
-    view: Arc<View>,
-    found: Found,
-    record: Record,
-    new_versions: u64,
-}
 
 impl Keystore {
     /// Creates an AES-256 key. `by` is the creator's identity. Deleted versions of the name stay
@@ -84,6 +72,23 @@ impl Keystore {
         }
     }
 
+    /// Adds a version with a new HMAC key. No restore brings an earlier one back.
+    pub async fn rotate_with_hmac(&self, name: &str, by: Option<String>) -> Result<KeyInfo> {
+        let attempts = Attempts::new();
+        loop {
+            let mut draft = self.draft(name).await?;
+            draft.record.current().ok_or(KeyError::NotFound)?;
+            draft.view.require_format_2("replacing an HMAC key")?;
+            draft.record.edit = Edit::after(Some(&draft.record.edit), Action::Rotated);
+            draft.record.versions.iter_mut().for_each(|version| version.info.old_hmac = true);
+            draft.add_version(Some(HmacKey::generate()), &by).await?;
+            if draft.commit().await? {
+                return draft.record.describe();
+            }
+            attempts.again()?;
+        }
+    }
+
     /// Disables every live version, and keeps them restorable.
     pub async fn delete(&self, name: &str, by: Option<String>) -> Result<()> {
         let attempts = Attempts::new();
@@ -110,7 +115,8 @@ impl Keystore {
             let hmac = draft.hmac_key().await?;
             draft.record.retire(ids, by.as_deref())?;
             if draft.hmac_key().await? != hmac {
-                return Err(KeyError::WouldChangeHmac);
+                draft.view.require_format_2("retiring the version that holds the HMAC key")?;
+                draft.keep_in_force(hmac, &by).await?;
             }
             if draft.commit().await? {
                 let all = draft.record.versions.into_iter().map(|version| version.info);
@@ -130,7 +136,11 @@ impl Keystore {
             let mut draft = self.draft(name).await?;
             draft.record.restore(ids)?;
             if !draft.is_current_of_oldest_key().await? {
-                draft.add_version(draft.hmac_key().await?, &by).await?;
+                let hmac = match draft.record.hmac_sources().next().is_some() {
+                    true => draft.hmac_key().await?,
+                    false => Some(HmacKey::generate()),
+                };
+                draft.add_version(hmac, &by).await?;
             }
             if draft.commit().await? {
                 return draft.record.describe();
@@ -206,77 +216,4 @@ impl Keystore {
         let record = record.ok_or(KeyError::NotFound)?;
         Ok(Draft { keystore: self, view, found, record, new_versions: 0 })
     }
-}
-
-impl Draft<'_> {
-    /// Each version carries the HMAC key, so that purging some of them cannot lose it.
-    async fn add_version(&mut self, hmac: Option<HmacKey>, by: &Option<String>) -> Result<()> {
-        let newest = || self.record.live().last().map(|version| &version.info);
-        let cipher = match self.record.current().or_else(newest).map(|info| info.cipher) {
-            None | Some(Cipher::Untyped) => Cipher::Aes256,
-            Some(cipher) => cipher,
-        };
-        let version = new_key(cipher, hmac, by.clone()).into();
-        self.record.push(self.keystore.protect(&self.view, &self.found.name, &version).await?)?;
-        self.new_versions += 1;
-        Ok(())
-    }
-
-    /// The one that [`Key::hmac`](super::Key::hmac) would use.
-    async fn hmac_key(&self) -> Result<Option<HmacKey>> {
-        let sources: Vec<_> = self.record.live().collect();
-        for stored in sources {
-            if let Some(hmac) = self.hmac_key_of(stored).await? {
-                return Ok(Some(hmac));
-            }
-        }
-        Ok(None)
-    }
-
-    /// The versions of one key share its HMAC key, which tells them from another key's.
-    async fn is_current_of_oldest_key(&self) -> Result<bool> {
-        let current = self.record.live().find(|version| version.info.current);
-        let Some((oldest, current)) = self.record.live().next().zip(current) else {
-            return Ok(false);
-        };
-        Ok(oldest.info.current
-            || self.hmac_key_of(oldest).await? == self.hmac_key_of(current).await?)
-    }
-
-    async fn hmac_key_of(&self, stored: &StoredVersion) -> Result<Option<HmacKey>> {
-        let (inner, name) = (&self.keystore.inner, &self.found.name);
-        match inner.cache.with(name, |key| key.version(stored.info.id)).ok().flatten() {
-            Some(cached) => Ok(cached.hmac.clone()),
-            None => Ok(inner.keyring.reveal(&self.view.header, name, stored).await?.hmac),
-        }
-    }
-
-    /// Returns false if the record has changed since it was found.
-    async fn commit(&self) -> Result<bool> {
-        let mut write = Write::default();
-        write.edit(&self.view, &self.found, &self.record);
-        write.new_versions = self.new_versions;
-        self.keystore.commit_approved(&self.view, &write).await
-    }
-}
-
-/// A version that has no place in a record yet.
-impl From<KesKey> for Version {
-    fn from(KesKey { master, hmac, created_at, created_by }: KesKey) -> Self {
-        let info = VersionInfo {
-            id: Id::random(),
-            number: 0,
-            cipher: master.cipher(),
-            created_at,
-            created_by,
-            deleted: None,
-            current: false,
-        };
-        Self { info, master, hmac }
-    }
-}
-
-pub(super) fn new_key(cipher: Cipher, hmac: Option<HmacKey>, created_by: Option<String>) -> KesKey {
-    let (master, created_at) = (MasterKey::generate(cipher), Some(Timestamp::now()));
-    KesKey { master, hmac, created_at, created_by }
 }

@@ -79,9 +79,17 @@ pub(super) fn explain(error: KeyError, header: Option<&[u8]>, last: Option<&[u8]
 async fn supersedes(found: Option<&[u8]>, copy: &[u8], hsms: Vec<Hsm>) -> Result<bool> {
     let Some(found) = found.filter(|found| *found != copy) else { return Ok(found.is_some()) };
     let copy: Header = peek(path::HEADER, copy)?;
-    if !peek(path::HEADER, found).is_ok_and(|found: Header| found.revision > copy.revision) {
-        return Ok(false);
+    let later = match peek::<Header>(path::HEADER, found) {
+        Ok(later) if later.revision > copy.revision => later,
+        Err(newer @ KeyError::Newer(_)) => return Err(newer),
+        _ => return Ok(false),
+    };
+    // Damage can make a header look like one for another HSM. An HSM that opens the copy tells.
+    let keyring = Keyring::new(hsms);
+    match keyring.unlock(&later).await.and_then(|auth| auth.decode_header(found)) {
+        Ok(_) => Ok(true),
+        Err(KeyError::Setup(_)) => keyring.unlock(&copy).await.map(|_| false),
+        Err(KeyError::Damaged(_)) => Ok(false),
+        Err(other) => Err(other),
     }
-    let auth = Keyring::new(hsms).unlock(&copy).await?;
-    Ok(auth.decode::<Header>(path::HEADER, found).is_ok())
 }

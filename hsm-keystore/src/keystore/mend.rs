@@ -36,7 +36,12 @@ impl Keystore {
         loop {
             let (view, found) = self.inner.find(name).await?;
             view.tip()?;
-            let Ok(Some(mut record)) = backup.record(&view.auth, name) else { return Ok(false) };
+            if let Err(newer @ KeyError::Newer(_)) = found.record {
+                return Err(newer);
+            }
+            let Ok(Some(mut record)) = backup.record(&view.auth.accepting_from(0), name) else {
+                return Ok(false);
+            };
             let is_better = stored.is_none_or(|stored| record.edit.number > stored.number);
             let opens = |own: &Option<_>| own.iter().all(|own| view.header.can_unwrap(own));
             if found.record.as_ref().is_ok_and(opens)

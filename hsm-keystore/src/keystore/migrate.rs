@@ -57,8 +57,10 @@ impl Keystore {
         let jobs = found.iter().zip(keys).map(|(found, (_, version))| async move {
             match self.prepare_key(view, protector, found, version).await {
                 Err(
-                    own
-                    @ (KeyError::Damaged(_) | KeyError::WentBack(_) | KeyError::TooManyVersions),
+                    own @ (KeyError::Damaged(_)
+                    | KeyError::Newer(_)
+                    | KeyError::WentBack(_)
+                    | KeyError::TooManyVersions),
                 ) => Ok((Err(own), None)),
                 other => other.map(|(moved, record)| (Ok(moved), record)),
             }
@@ -106,7 +108,7 @@ impl Keystore {
         }
         let stored = protector.protect(view.header.store, &found.name, version).await?;
         let mut record = Record::with_version(old.as_ref(), stored)?;
-        record.migrated.push(view.auth.fingerprint(&version.secret()));
+        record.migrated.extend(view.auth.fingerprints(&version.secret()).next());
         Ok((Moved::Added, Some(record)))
     }
 
@@ -127,7 +129,8 @@ impl Keystore {
         record: &Record,
         wanted: &Version,
     ) -> Result<Moved> {
-        let was_migrated = record.migrated.contains(&view.auth.fingerprint(&wanted.secret()));
+        let was_migrated =
+            view.auth.fingerprints(&wanted.secret()).any(|it| record.migrated.contains(&it));
         let mut outcome = if was_migrated { Moved::PresentButDeleted } else { Moved::Different };
         for stored in &record.versions {
             let have = self.inner.keyring.reveal(&view.header, name, stored).await?;

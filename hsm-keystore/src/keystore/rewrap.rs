@@ -2,6 +2,7 @@
 //!
 //! The header is switched first. Every write is conditional on the header, so from then on nothing
 //! new needs the old key, and each record can be moved by itself, in any order, any number of times.
+//! Both kinds of move also replace the store key, which the old HSM or custodians can open.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -35,6 +36,8 @@ pub struct Rewrapped {
 #[derive(Default)]
 struct Pass {
     moved: Rewrapped,
+    /// Records that it wrote, for their secrets or for their tags.
+    rewritten: usize,
     faults: Vec<KeyError>,
 }
 
@@ -47,6 +50,9 @@ impl Keystore {
             let view = self.inner.sync().await?;
             if next.opens(&view.header.wrapping.canary).await? {
                 break view.header.wrapping.id;
+            }
+            if view.header.previous.is_none() {
+                view.require_format_2("a rewrap")?;
             }
             let old = self.inner.keyring.protector(&view.header).await?;
             let wrapping = match &view.header.previous {
@@ -71,11 +77,19 @@ impl Keystore {
                 return Err(another_move());
             }
             let mut header = view.header.successor();
-            if header.previous.take().is_none()
-                || self.inner.commit(&view, &Write::of_header(header).outdating_backups()).await?
-            {
+            if header.previous.take().is_none() {
                 return Ok(moved);
             }
+            // Only now, since until now the store key had to be under the old HSM too. In format 1
+            // this ends a move that the first release began, and the upgrade replaces the key.
+            let write = match view.auth.format() {
+                1 => Write::of_header(header),
+                _ => {
+                    let protector = self.inner.keyring.protector(&view.header).await?;
+                    self.with_new_key(&view, header, &protector).await?
+                }
+            };
+            self.inner.commit(&view, &write.outdating_backups()).await?;
         }
     }
 
@@ -100,10 +114,16 @@ impl Keystore {
             }
             let protector = self.inner.keyring.protector(&view.header).await?.with_sealer(sealer);
             let mut header = view.header.successor();
-            header.recovery = protector.recovery(&view.auth).await?;
             let edit = Edit::after(header.custodians.as_ref(), Action::Written);
             header.custodians = Some(edit);
-            let mut write = Write::of_header(header).outdating_backups();
+            let write = if old.is_some() {
+                view.require_format_2("a change of custodians")?;
+                self.with_new_key(&view, header, &protector).await?
+            } else {
+                header.recovery = protector.recovery(&view.auth).await?;
+                Write::of_header(header)
+            };
+            let mut write = write.outdating_backups();
             write.changes.push(Change { subject: Subject::Custodians, edit });
             if self.inner.commit(&view, &write).await? {
                 break;
@@ -117,16 +137,16 @@ impl Keystore {
     }
 
     /// Repeats passes until one finds nothing to move under a header that stayed the same.
-    async fn rewrap_all(
+    pub(super) async fn rewrap_all(
         &self,
         moved: &mut Rewrapped,
         progress: &impl Fn(Progress),
     ) -> Result<Arc<View>> {
+        // A later pass would send a progress bar back to its start.
+        let mut is_shown = moved.names == 0;
         loop {
             let view = self.inner.sync().await?;
             view.tip()?;
-            // The pass that only confirms would send a progress bar back to its start.
-            let is_shown = moved.versions == 0;
             let pass = self
                 .pass(|step| {
                     if is_shown {
@@ -135,6 +155,14 @@ impl Keystore {
                 })
                 .await?;
             *moved = Rewrapped { versions: moved.versions + pass.moved.versions, ..pass.moved };
+            is_shown = false;
+            // A damaged record must not keep the earlier store key in force. One that is missing
+            // or behind may yet be put back or accepted, and then still needs its new tag.
+            let is_settled = pass.faults.iter().all(|fault| matches!(fault, KeyError::Damaged(_)));
+            if view.header.accepts_earlier_key() && is_settled {
+                self.refuse_earlier_keys(&view).await?;
+                continue;
+            }
             if let Some(first) = pass.faults.first() {
                 return Err(KeyError::Damaged(format!(
                     "{} of {} keys could not be moved, so keep the old key; `kesbox store check` \
@@ -144,7 +172,7 @@ impl Keystore {
                 )));
             }
             let now = self.inner.sync().await?;
-            if pass.moved.versions == 0 && now.stored_header == view.stored_header {
+            if pass.rewritten == 0 && now.stored_header == view.stored_header {
                 return Ok(view);
             }
         }
@@ -189,14 +217,14 @@ impl Keystore {
 
             let (mut write, mut faults, mut versions) = (Write::default(), Vec::new(), 0);
             for found in &batch {
-                match move_record(&view, &protector, found, &prepared, &mut write) {
-                    Ok(moved) => versions += moved,
-                    Err(fault) => faults.push(fault),
-                }
+                let (moved, fault) = move_record(&view, &protector, found, &prepared, &mut write);
+                versions += moved;
+                faults.extend(fault);
             }
-            if versions == 0 || self.inner.commit(&view, &write).await? {
+            if write.entries.is_empty() || self.inner.commit(&view, &write).await? {
                 pass.moved.names += batch.len();
                 pass.moved.versions += versions;
+                pass.rewritten += write.entries.len() / 2;
                 pass.faults.extend(faults);
                 return Ok(());
             }
@@ -234,24 +262,28 @@ impl Keystore {
     }
 }
 
-/// Adds a record with its new secrets to `write`, and returns how many versions that moves.
+/// Adds a record to `write` if its secrets or its tag are out of date. Returns how many versions
+/// that moves, and why the rest stay.
 fn move_record(
     view: &View,
     protector: &Protector,
     found: &Found,
     prepared: &HashMap<Id, Result<Protection>>,
     write: &mut Write,
-) -> Result<usize> {
-    let Some(mut record) = found.record.clone()? else { return Ok(0) };
-    let mut moved = 0;
+) -> (usize, Option<KeyError>) {
+    let Ok(Some(mut record)) = found.record.clone() else { return (0, found.record.clone().err()) };
+    let (mut moved, mut fault) = (0, None);
     for version in record.versions.iter_mut().filter(|old| !protector.is_current(&old.secret)) {
-        version.secret = prepared[&version.info.id].clone()?;
-        moved += 1;
+        match prepared[&version.info.id].clone() {
+            Ok(secret) => (version.secret, moved) = (secret, moved + 1),
+            Err(error) => fault = Some(error),
+        }
     }
-    if moved > 0 {
+    if moved > 0 || (view.header.accepts_earlier_key() && !found.is_stored_as(&view.auth, &record))
+    {
         write.put(view, found, &record);
     }
-    Ok(moved)
+    (moved, fault)
 }
 
 fn another_move() -> KeyError {

@@ -6,17 +6,15 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, watch};
-use zeroize::Zeroizing;
 
 use super::cache::{Cache, CacheSettings};
 use super::error::{KeyError, Result};
 use super::follow::Follower;
-use super::format::{Authenticator, Header, Id, Tip, path};
+use super::format::{Authenticator, Header, Tip, path};
 use super::health::{self, Health};
 use super::keyring::{Keyring, Protector};
 use super::seen::{Mark, SeenLog};
 use super::{Backup, Inner, Keystore};
-use crate::crypto::random;
 use crate::hsm::Hsm;
 use crate::recovery::Sealer;
 use crate::store::{Store, StoreError, StoreSettings, Transaction};
@@ -56,7 +54,7 @@ impl Keystore {
     ) -> Result<()> {
         Self::check_unused(settings, state).await?;
         hsm.create_or_adopt_keys().await?;
-        let auth = Authenticator::new(Id::random(), &*Zeroizing::new(random::<32>()))?;
+        let auth = Authenticator::for_new_store();
         let (protector, wrapping) = Protector::adopt(hsm, sealer.cloned(), &auth).await?;
         let header = Header {
             store: auth.store(),
@@ -66,6 +64,7 @@ impl Keystore {
             recovery: protector.recovery(&auth).await?,
             custodians: None,
             documents: BTreeMap::new(),
+            epoch: Some(auth.describe()),
         };
         let header = auth.encode(path::HEADER, &header);
         let tip = Tip::first(&auth, 0, &header, 0);

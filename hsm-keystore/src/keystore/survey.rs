@@ -70,14 +70,15 @@ impl Keystore {
         let mark = self.inner.seen.mark().await?;
         let seen = self.inner.seen.all_edits().await?;
         let copy = Backup::of(&self.inner.store).await?;
-        let contents = copy.contents(&view.auth)?;
+        let auth = self.inner.authenticator(copy.stored_header()?).await?;
+        let contents = copy.contents(&auth)?;
 
         let differing: Vec<_> = (seen.into_iter())
             .filter(|(subject, seen)| contents.edits.get(subject) != Some(seen))
             .collect();
         let mut history = HashSet::new();
         if !differing.is_empty() {
-            history.extend(copy.history(&view.auth).map(|change| change.edit.id));
+            history.extend(copy.history(&auth).map(|change| change.edit.id));
         }
         let mut lacking = contents.lost.clone();
         for (subject, seen) in differing {
@@ -179,7 +180,7 @@ impl Survey {
 
 impl Backup {
     pub(super) fn contents(&self, auth: &Authenticator) -> Result<Contents> {
-        let header: Header = auth.decode(path::HEADER, self.stored_header()?)?;
+        let header = auth.decode_header(self.stored_header()?)?;
         let (mut edits, mut damaged, mut versions) = (BTreeMap::new(), BTreeMap::new(), 0);
         let mut unsealed = Vec::new();
         for name in self.names() {
@@ -214,9 +215,11 @@ impl Backup {
         let lost = self.lost_edits(auth, &edits);
 
         let (number, stored) = self.journal().next_back().unwrap_or_default();
-        let position = Position { number, digest: Digest::of(stored) };
-        let digest = self.header_digest()?;
-        let tip = Tip::decode(auth, number, stored.to_vec()).filter(|t| t.entry.header == digest);
+        let position = Position { number, digest: Digest::of(stored), epoch: auth.epoch() };
+        Tip::check_format(auth, number, stored)?;
+        let stored_header = self.stored_header()?;
+        let tip = Tip::decode(auth, number, stored.to_vec())
+            .filter(|tip| tip.vouches_for(auth, stored_header));
         Ok(Contents { position, tip, edits, lost, damaged, unsealed, versions, header })
     }
 }

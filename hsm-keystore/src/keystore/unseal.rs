@@ -1,9 +1,9 @@
 //! Opening a backup with the recovery key, when the HSM is gone.
 
+use super::draft::new_key;
 use super::error::{KeyError, Result};
 use super::format::{Authenticator, Change, Header, Record, StoredVersion, Subject, path};
 use super::keyring::{Protector, overlapped};
-use super::lifecycle::new_key;
 use super::survey::Contents;
 use super::{Backup, Progress, Version};
 use crate::crypto::{Cipher, HmacKey};
@@ -40,13 +40,16 @@ struct Rebuilt {
 
 impl Backup {
     pub fn unseal(self, key: &RecoveryKey) -> Result<Unsealed<'_>> {
-        let Header { store, recovery, .. } = self.unchecked_header()?;
-        let recovery =
-            recovery.ok_or_else(|| KeyError::Setup("this store has no recovery key".into()))?;
-        let store_key = (key.open(&recovery.sealed_store_key.0, &store.binding(Header::STORE_KEY)))
+        let unchecked = self.unchecked_header()?;
+        let binding = unchecked.store.store_key_binding(unchecked.epoch());
+        let recovery = unchecked
+            .recovery
+            .as_ref()
+            .ok_or_else(|| KeyError::Setup("this store has no recovery key".into()))?;
+        let store_key = (key.open(&recovery.sealed_store_key.0, &binding))
             .map_err(|error| KeyError::Damaged(format!("the store's header: {error}")))?;
-        let auth = Authenticator::new(store, &store_key)?;
-        let header = auth.decode(path::HEADER, self.stored_header()?)?;
+        let auth = Authenticator::of(&unchecked, &store_key)?;
+        let header = auth.decode_header(self.stored_header()?)?;
         let contents = self.contents(&auth)?;
         Ok(Unsealed { backup: self, key, auth, header, contents })
     }
@@ -92,18 +95,27 @@ impl Unsealed<'_> {
     /// A version that does not open is set aside, and the key goes on without it. A name of which
     /// nothing opens keeps its record. It is then refused, and never reported as absent.
     pub async fn rebuild(mut self, hsm: &Hsm, progress: impl Fn(Progress)) -> Result<Backup> {
+        if let Some(newer) =
+            self.contents.damaged.values().find(|it| matches!(it, KeyError::Newer(_)))
+        {
+            return Err(newer.clone());
+        }
+        // Whoever has the old HSM has the old store key.
+        let auth = &self.auth.successor().accepting_from(self.auth.epoch() + 1);
         let sealer = self.key.sealer();
         hsm.create_or_adopt_keys().await?;
-        let (protector, wrapping) = Protector::adopt(hsm, Some(sealer.clone()), &self.auth).await?;
-        let recovery = protector.recovery(&self.auth).await?;
-        let header = Header { wrapping, previous: None, recovery, ..self.header.successor() };
+        let (protector, wrapping) = Protector::adopt(hsm, Some(sealer.clone()), auth).await?;
+        let recovery = protector.recovery(auth).await?;
+        let epoch = Some(auth.describe());
+        let header =
+            Header { wrapping, previous: None, recovery, epoch, ..self.header.successor() };
 
         let (names, mut done) = (Vec::from_iter(self.names().into_iter().map(String::from)), 0);
         // Each batch's changes get a journal entry of their own, which bounds its size.
         let mut writes = Vec::new();
         for batch in names.chunks(BATCH) {
             let jobs: Vec<_> =
-                batch.iter().map(|name| self.rebuild_one(&protector, &self.auth, name)).collect();
+                batch.iter().map(|name| self.rebuild_one(&protector, auth, name)).collect();
             let (mut changes, mut new_versions) = (Vec::new(), 0);
             for rebuilt in overlapped(jobs).await?.into_iter().flatten() {
                 self.backup.entries.extend(rebuilt.entries);
@@ -115,7 +127,6 @@ impl Unsealed<'_> {
             progress(Progress { done, total: names.len() });
         }
 
-        let auth = &self.auth;
         let header = auth.encode(path::HEADER, &header);
         let mut tip = match &self.contents.tip {
             Some(last) => last.next(auth, &header, 0, Vec::new(), Vec::new()),
@@ -157,7 +168,8 @@ impl Unsealed<'_> {
         }
         if was_live && record.current().is_none() {
             // The versions that are left were superseded, and so must not encrypt.
-            let mut live = versions.iter().filter(|version| version.info.deleted.is_none());
+            let mut live =
+                versions.iter().filter(|it| it.info.deleted.is_none() && !it.info.old_hmac);
             let hmac = live.find_map(|version| version.hmac.clone());
             let fresh = new_key(Cipher::Aes256, hmac.or_else(|| Some(HmacKey::generate())), None);
             record.push(protector.protect(store, name, &fresh.into()).await?)?;

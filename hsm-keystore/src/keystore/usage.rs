@@ -114,8 +114,9 @@ impl Keystore {
 
 /// A damaged entry tells of no use, and the next save replaces it.
 fn decode(view: &View, name: &str, stored: &Option<Vec<u8>>) -> Uses {
-    let uses = stored.as_ref().and_then(|stored| view.auth.decode(&path::uses(name), stored).ok());
-    uses.unwrap_or_default()
+    let uses =
+        stored.as_ref().and_then(|stored| view.auth.decode_dated(&path::uses(name), stored).ok());
+    uses.map(|(uses, _)| uses).unwrap_or_default()
 }
 
 /// Purged versions stay until the entry is full, and then the longest unused go.

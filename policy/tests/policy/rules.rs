@@ -4,8 +4,9 @@ use kesbox_policy::*;
 
 use crate::support::*;
 
-const OURS: [&str; 12] = [
+const OURS: [&str; 13] = [
     "/v1/key/rotate/k",
+    "/v1/key/rotate-hmac/k",
     "/v1/key/retire/k",
     "/v1/key/deleted/k",
     "/v1/key/restore/k",

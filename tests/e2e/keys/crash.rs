@@ -1,4 +1,4 @@
-//! Kills the server, rewrap and migrate at random moments, and fills their disk.
+//! Kills the server, upgrade, rewrap and migrate at random moments, and fills their disk.
 //!
 //! `KESBOX_KILLS` sets how often, and `KESBOX_SEED` which operations and pauses are drawn.
 
@@ -15,6 +15,7 @@ use super::*;
 
 /// A fresh store after this many kills keeps rewraps short enough to be finished now and then.
 const KILLS_A_STORE: u64 = 25;
+const UPGRADE: &[&str] = &["store", "upgrade"];
 const MOST_OPERATIONS: usize = 200;
 
 #[test]
@@ -47,6 +48,7 @@ struct Site {
     keys: BTreeMap<String, Promise>,
     /// The number in the label of `hsm.next`.
     next_key: usize,
+    is_upgraded: bool,
 }
 
 /// What the server has acknowledged about one name.
@@ -56,6 +58,8 @@ struct Promise {
     /// `None` while a delete or a restore has had no answer.
     is_live: Option<bool>,
     samples: Vec<Sample>,
+    /// Whether version 1 may be retired.
+    has_retired: bool,
     is_checked: bool,
 }
 
@@ -65,10 +69,13 @@ impl Site {
         let mut node = Node::configured();
         let disk = SmallDisk::attach(&mut node, 16);
         node.set("keystore.sqlite.path", "disk/keys.db");
-        node.set("state", if is_state_on_disk { "disk/state" } else { "state" }).init();
+        node.set("state", if is_state_on_disk { "disk/state" } else { "state" });
+        // Every store begins in format 1, with enough records for an upgrade to be killed midway.
+        node.use_first_release(true).init().use_first_release(false);
         prepare_rewrap(&mut node, "wrap-2");
         let (sources, migrating, keys) = Default::default();
-        let mut site = Self { node, disk, sources, migrating, keys, next_key: 2 };
+        let mut site =
+            Self { node, disk, sources, migrating, keys, next_key: 2, is_upgraded: false };
         site.new_migration().succeeds();
         site.node.start();
         site
@@ -78,21 +85,27 @@ impl Site {
         let mut count = |what, amount| *tally.entry(what).or_default() += amount;
         let (what, command) = match round % 3 {
             0 => ("", None),
+            1 if !self.is_upgraded => {
+                ("kills of a running upgrade", Some(self.node.local(UPGRADE)))
+            }
             1 => ("kills of a running rewrap", Some(self.node.local(&["hsm", "rewrap"]))),
             _ => ("kills of a running migrate", Some(self.new_migration())),
         };
         let mut beside = command.map(|mut command| Daemon::start(&mut command));
         let spare = random.random_ratio(1, 4).then(|| random.random_range(0..64 << 10));
-        let pause = Duration::from_micros(random.random_range(0..600_000));
+        let longest = if round % 3 == 1 && !self.is_upgraded { 200_000 } else { 600_000 };
+        let (pause, is_upgraded) =
+            (Duration::from_micros(random.random_range(0..longest)), self.is_upgraded);
         let (client, keys) = (self.node.root_client(), &mut self.keys);
         let mut own_random = StdRng::seed_from_u64(random.random());
         // The first is certain to be acknowledged, however slow the machine.
-        operate(&client, keys, &mut own_random).unwrap();
+        operate(&client, keys, is_upgraded, &mut own_random).unwrap();
 
         let mut has_ended = false;
         let answers = scope(|scope| {
             let worker = scope.spawn(move || {
-                let answers = (0..MOST_OPERATIONS).map(|_| operate(&client, keys, &mut own_random));
+                let answers = (0..MOST_OPERATIONS)
+                    .map(|_| operate(&client, keys, is_upgraded, &mut own_random));
                 Vec::from_iter(answers.take_while(|answer| *answer != Err(Unanswered::Gone)))
             });
             sleep(pause / 2);
@@ -114,7 +127,7 @@ impl Site {
         count("refused on a full disk", refused);
         count("full disks", usize::from(spare.is_some()));
 
-        if has_ended && round % 3 == 1 && spare.is_none() {
+        if has_ended && round % 3 == 1 && spare.is_none() && self.is_upgraded {
             self.retire_old_key();
         }
         self.node.start();
@@ -124,7 +137,14 @@ impl Site {
             "restarts in mid-rewrap",
             usize::from(status(&self.node)["hsm"]["rewrapping"] == true),
         );
+        count(
+            "restarts with the store key half replaced",
+            usize::from(status(&self.node)["store"]["accepts_earlier_key"] == true),
+        );
         self.check_promises();
+        if round == 4 {
+            self.upgrade();
+        }
         if round % 9 == 7 {
             self.finish_rewrap();
         }
@@ -137,6 +157,11 @@ impl Site {
             assert!(states.len() >= promise.versions, "{name} lost a version");
             let is_live = states.iter().any(|state| state == "current");
             assert_eq!(*promise.is_live.get_or_insert(is_live), is_live, "{name}");
+            if is_live && std::mem::take(&mut promise.has_retired) {
+                let reply =
+                    client.post(&format!("/v1/key/restore/{name}"), json!({"versions": ["1"]}));
+                assert_eq!(reply.status == 200, states[0] == "deleted", "{name}: {reply:?}");
+            }
             for sample in &promise.samples {
                 match is_live {
                     true => sample.opens(&client),
@@ -164,7 +189,13 @@ impl Site {
         all_open(&self.node, &self.migrating);
     }
 
+    fn upgrade(&mut self) {
+        self.node.local(UPGRADE).succeeds();
+        self.is_upgraded = true;
+    }
+
     fn finish_rewrap(&mut self) {
+        self.upgrade();
         self.node.stop().local(&["hsm", "rewrap"]).succeeds();
         self.retire_old_key();
         wait_until_ready(self.node.start());
@@ -205,6 +236,7 @@ enum Unanswered {
 fn operate(
     client: &Client,
     keys: &mut BTreeMap<String, Promise>,
+    is_upgraded: bool,
     random: &mut StdRng,
 ) -> Result<(), Unanswered> {
     let send = |method, operation: &str, name: &str, body: String| {
@@ -214,20 +246,27 @@ fn operate(
         (reply.status == 200).then_some(reply).ok_or(Unanswered::Refused)
     };
     let known = keys.iter().filter_map(|(name, promise)| Some((name.clone(), promise.is_live?)));
-    let (operation, name) = match (random.random_range(0..4), known.choose(random)) {
+    let (operation, name) = match (random.random_range(0..6), known.choose(random)) {
         (0, _) | (_, None) => ("create", format!("key-{:016x}", random.random::<u64>())),
         (_, Some((name, false))) => ("restore", name),
         (1, Some((name, true))) => ("delete", name),
+        (2, Some((name, true))) if is_upgraded => ("rotate-hmac", name),
+        (3, Some((name, true))) if keys[&name].versions > 1 && !keys[&name].has_retired => {
+            ("retire", name)
+        }
         (_, Some((name, true))) => ("rotate", name),
     };
     if let Some(promise) = keys.get_mut(&name) {
-        (promise.is_checked, promise.is_live) = (false, (operation == "rotate").then_some(true));
+        (promise.is_checked, promise.is_live) =
+            (false, (!["delete", "restore"].contains(&operation)).then_some(true));
+        promise.has_retired |= operation == "retire";
     }
     let method = if operation == "delete" { Method::DELETE } else { Method::POST };
-    send(method, operation, &name, String::new())?;
+    let body = if operation == "retire" { r#"{"versions": ["1"]}"# } else { "" };
+    send(method, operation, &name, body.into())?;
 
     let promise = keys.entry(name.clone()).or_default();
-    promise.versions += usize::from(["create", "rotate"].contains(&operation));
+    promise.versions += usize::from(["create", "rotate", "rotate-hmac"].contains(&operation));
     promise.is_live = Some(operation != "delete");
     if operation != "delete" {
         let body = json!({"context": b64(CONTEXT)}).to_string();

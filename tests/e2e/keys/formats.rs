@@ -1,4 +1,4 @@
-//! What the first release wrote still opens. See `tests/stored/README.md`.
+//! What earlier releases wrote still opens. See `tests/stored/README.md`.
 
 use kesbox_harness::{b64, repository, tool, unb64};
 
@@ -16,7 +16,16 @@ fn node_with_the_wrapping_key() -> Node {
 
 #[test]
 fn a_store_and_a_backup_of_format_1_still_serve() {
-    let stored = repository().join("tests/stored/format-1");
+    expect_to_serve("format-1");
+}
+
+#[test]
+fn a_store_and_a_backup_of_format_2_still_serve() {
+    expect_to_serve("format-2");
+}
+
+fn expect_to_serve(folder: &str) {
+    let stored = repository().join("tests/stored").join(folder);
     let (mut copied, mut restored) = (node_with_the_wrapping_key(), node_with_the_wrapping_key());
     fs::create_dir(copied.path("state")).unwrap();
     fs::copy(stored.join("keys.db"), copied.path("keys.db")).unwrap();
@@ -26,12 +35,17 @@ fn a_store_and_a_backup_of_format_1_still_serve() {
     let samples = fs::read(stored.join("samples.json")).unwrap();
     let samples: Vec<Value> = serde_json::from_slice(&samples).unwrap();
     assert_eq!(samples.len(), 4);
-    for node in [&mut copied, &mut restored] {
+    for (node, upgrade) in [(&mut copied, true), (&mut restored, false)] {
         wait_until_ready(node.start());
         let client = node.root_client();
         describe(&client, "deleted").is_error(404, ABSENT);
         change(&client, "restore", "deleted").ok();
         change(&client, "rotate", "rotated").ok();
+        if upgrade {
+            node.local(&["store", "upgrade"]).succeeds();
+            node.restart();
+        }
+        let client = node.root_client();
         for sample in &samples {
             let name = sample["name"].as_str().unwrap();
             let opened = client.decrypt(name, &unb64(&sample["ciphertext"]), CONTEXT);

@@ -156,3 +156,24 @@ fn a_purge_cuts_its_version_out_of_what_a_mend_set_aside() {
         [false, true]
     );
 }
+
+#[test]
+fn a_replaced_hmac_key_never_comes_back() {
+    let mut node = Node::running();
+    let client = node.root_client();
+    let (old, leaked) = (Sample::of_new_key(&client, "key"), hmac(&client, "key"));
+    key(&node, &["rotate", "--hmac", "key"]).success();
+    let new = hmac(&client, "key");
+    assert_ne!(new, leaked);
+    change(&client, "rotate", "key").ok();
+    key(&node, &["retire", "key", "2"]).success();
+    let client = node.restart().root_client();
+    assert_eq!(hmac(&client, "key"), new);
+
+    delete(&client, "key").ok();
+    key(&node, &["restore", "key", "1"]).success();
+    old.opens(&client);
+    assert_ne!(hmac(&client, "key"), leaked);
+    key(&node, &["restore", "key", "3"]).success();
+    assert_eq!(hmac(&client, "key"), new);
+}

@@ -5,6 +5,7 @@ mod export;
 mod rebuild;
 mod refusals;
 mod seals;
+mod store_key;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -36,6 +36,7 @@ pub struct Node {
     config: Value,
     environment: Vec<(OsString, OsString)>,
     launcher: Vec<String>,
+    is_first_release: bool,
     address: SocketAddr,
     _port: Port,
 }
@@ -80,6 +81,7 @@ impl Node {
             server: None,
             environment: vec![("SOFTHSM2_CONF".into(), token.conf().into())],
             launcher: Vec::new(),
+            is_first_release: false,
             pki,
             token,
             root,
@@ -231,9 +233,16 @@ impl Node {
         value.unwrap_or_else(|| panic!("no {series} in\n{}", page.text)).parse().unwrap()
     }
 
+    /// Whether the commands and servers that start from now on are those of the first release.
+    pub fn use_first_release(&mut self, is_first_release: bool) -> &mut Self {
+        self.is_first_release = is_first_release;
+        self
+    }
+
     /// `kesbox ARGS`, in the node's folder and with its token.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = kesbox();
+        let mut command =
+            if self.is_first_release { crate::tool("kesbox-a32eb5d") } else { kesbox() };
         if let Some((program, flags)) = self.launcher.split_first() {
             let inner = std::mem::replace(&mut command, crate::tool(program));
             command.args(flags).arg(inner.get_program());

@@ -100,7 +100,7 @@ impl ApiError {
             | KeyError::TooManyVersions
             | KeyError::TooManyDeleted
             | KeyError::HasDeletedVersions
-            | KeyError::WouldChangeHmac
+            | KeyError::NeedsUpgrade(_)
             | KeyError::Conflict => Self::new(StatusCode::CONFLICT, error.to_string()),
             _ => Self::of_store(error, operation),
         }
@@ -118,7 +118,7 @@ impl ApiError {
             }
             KeyCreate | KeyImport => "failed to create key",
             KeyDelete => "failed to delete key",
-            KeyRotate => "failed to rotate key",
+            KeyRotate | KeyRotateHmac => "failed to rotate key",
             KeyRetire => "failed to retire key versions",
             KeyRestore => "failed to restore key",
             KeyPurge => "failed to purge key",

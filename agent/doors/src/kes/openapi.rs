@@ -74,7 +74,7 @@ fn bodies(operation: Operation) -> (Value, Value) {
         KeyRetire | KeyPurge => return (json!({"versions": ["text"]}), versions),
         BundlePush => return (json!("application/gzip"), json!("object")),
         KeyCreate | KeyDelete | Ready => Value::Null,
-        KeyDescribe | KeyRotate => key,
+        KeyDescribe | KeyRotate | KeyRotateHmac => key,
         KeyVersions => versions,
         KeyList | KeyListDeleted | PolicyList => json!({"names": ["text"], "continue_at?": "text"}),
         PolicyDescribe | PolicyRead => json!({

@@ -76,7 +76,7 @@ fn fill(copy: &Unsealed, folder: &Path, progress: impl Fn(Progress)) -> Result<E
 fn as_kes_key(version: &Version, live: &[&Version]) -> KesKey {
     KesKey {
         master: version.master.clone(),
-        hmac: live.iter().find_map(|version| version.hmac.clone()),
+        hmac: live.iter().filter(|it| !it.info.old_hmac).find_map(|version| version.hmac.clone()),
         created_at: live[0].info.created_at,
         created_by: live[0].info.created_by.clone(),
     }

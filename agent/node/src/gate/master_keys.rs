@@ -61,6 +61,15 @@ impl Pass<'_, op::KeyRotate> {
     }
 }
 
+impl Pass<'_, op::KeyRotateHmac> {
+    pub async fn rotate(self) -> Result<Described> {
+        let rotate =
+            async |keys: Keystore, name: String, by| keys.rotate_with_hmac(&name, by).await;
+        let change = Change::new(Action::KeyRotate).with("hmac", true);
+        Ok(self.described(self.change(change, "rotated with its HMAC key", always, rotate).await?))
+    }
+}
+
 impl Pass<'_, op::KeyRetire> {
     /// Takes versions by number or ID, and returns them as they are now.
     pub async fn retire(self, versions: &[String]) -> Result<Vec<UsedVersion>> {

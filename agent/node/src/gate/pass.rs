@@ -49,7 +49,7 @@ passes! {
     KeyBulkGenerate KeyBulkDecrypt KeyRewrap KeyRotate KeyRestore KeyPurge KeyVersions Version
     Ready Status Api Metrics AuditLog ErrorLog PolicyDescribe PolicyRead PolicyList
     IdentityDescribe IdentityList IdentitySelf IdentityBlock BundlePush BundleActive NodeStatus
-    NodeMetrics OpenApi KeyRetire KeyListDeleted
+    NodeMetrics OpenApi KeyRotateHmac KeyRetire KeyListDeleted
 }
 
 impl Exchange<'_> {

@@ -50,6 +50,11 @@ pub struct StoreStatus {
     pub id: Option<String>,
     pub fault: Option<String>,
     pub went_back: bool,
+    #[serde(default)]
+    pub format: Option<u8>,
+    /// Whether a replacement of the store key has begun and not finished.
+    #[serde(default)]
+    pub accepts_earlier_key: bool,
     pub versions_in_no_backup: u64,
     pub last_backup: Option<Timestamp>,
     /// The recovery key's fingerprint, if the store has one.

@@ -62,6 +62,8 @@ pub enum Action {
     Mend,
     /// Go on without what a store that went back has lost
     Accept,
+    /// Convert the store to the newest format, which earlier images refuse
+    Upgrade,
     /// Move a damaged audit log aside, and begin another
     NewAuditLog,
 }

@@ -202,6 +202,7 @@ fn carry_out(
         Action::Restore => store::restore(session, &backup_of(order, input)?, out),
         Action::Mend => store::mend(session, Some(&backup_of(order, input)?), out),
         Action::Accept => store::accept(session, order.loss.as_ref().map(|loss| &*loss.code), out),
+        Action::Upgrade => store::upgrade(session, out),
         Action::NewAuditLog => set_audit_log_aside(out),
     }
 }

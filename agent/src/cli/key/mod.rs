@@ -46,7 +46,13 @@ pub enum KeyCommand {
     /// Encrypt a ciphertext again under the newest version, without revealing it
     Rewrap(data::Rewrap),
     /// Give a key a new version; the earlier ones still decrypt
-    Rotate(OneKey),
+    Rotate {
+        /// Replace the HMAC key too. Every HMAC changes, for good
+        #[arg(long)]
+        hmac: bool,
+        #[command(flatten)]
+        key: OneKey,
+    },
     /// List a key's versions, deleted ones included
     Versions(OneKey),
     /// Disable older versions of a key; `restore` brings them back
@@ -70,7 +76,8 @@ impl KeyCommand {
             Self::Encrypt(command) => command.run(),
             Self::Decrypt(command) => command.run(),
             Self::Rewrap(command) => command.run(),
-            Self::Rotate(key) => key.rotate(),
+            Self::Rotate { hmac: false, key } => key.rotate(Operation::KeyRotate),
+            Self::Rotate { hmac: true, key } => key.rotate(Operation::KeyRotateHmac),
             Self::Versions(key) => versions::show(&key),
             Self::Retire(versions) => versions.retire(),
             Self::Restore(command) => command.run(),
@@ -102,9 +109,9 @@ impl OneKey {
         self.print(&key)
     }
 
-    fn rotate(self) -> Result<()> {
+    fn rotate(self, operation: Operation) -> Result<()> {
         let client = self.connection.connect()?;
-        self.print(&client.post_bytes(&route(Operation::KeyRotate, &self.name), Vec::new())?)
+        self.print(&client.post_bytes(&route(operation, &self.name), Vec::new())?)
     }
 
     fn print(&self, key: &KeyInfo) -> Result<()> {

@@ -43,6 +43,8 @@ pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
     let expiry = node.certificate_expiry;
     let days = Timestamp::now().duration_until(expiry).as_hours() / 24;
     rows.push(("Certificate", format!("expires {} ({days} days)", date(expiry))));
+    let upgrade = "format 1; once every node runs this release, run `kesbox store upgrade`";
+    rows.extend((store.format == Some(1)).then(|| ("Store", upgrade.into())));
     let keys = &node.keys;
     rows.extend(keys.reused.iter().map(|(name, old)| ("Reused", KeysStatus::reuse(name, old))));
     let unlisted = keys.reused_count.saturating_sub(keys.reused.len() as u64);
@@ -73,6 +75,9 @@ fn faults(node: &NodeStatus) -> Vec<String> {
         .filter(is_unnamed)
         .cloned()
         .chain(named)
+        .chain(store.accepts_earlier_key.then(|| {
+            "the store's earlier key still counts; if no command is replacing it now, `kesbox store upgrade` finishes that".into()
+        }))
         .chain((node.keys.overdue_count > 0).then(|| {
             let (count, names) = (node.keys.overdue_count, node.keys.overdue.join(", "));
             format!("{count} keys are overdue for rotation: {names}")

@@ -22,6 +22,19 @@ pub struct Header {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub custodians: Option<Edit>,
     pub documents: BTreeMap<String, StoredDocument>,
+    /// Absent in format 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<Epoch>,
+}
+
+/// The time of one store key.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Epoch {
+    pub number: u32,
+    /// Encrypted under this one. The journal and older backups still need them.
+    pub earlier_keys: Blob,
+    /// Below `number` until every record has been given a tag under this key.
+    pub oldest_accepted: u32,
 }
 
 /// A wrapping key, known by what it opens. Its label and its token are the configuration's affair.
@@ -48,12 +61,20 @@ pub struct StoredDocument {
 }
 
 impl Header {
-    pub const STORE_KEY: &str = "store key";
     pub const SEALING_SECRET: &str = "sealing secret";
 
     /// A copy to edit and write in this one's place.
     pub fn successor(&self) -> Self {
         Self { revision: self.revision + 1, ..self.clone() }
+    }
+
+    pub fn epoch(&self) -> u32 {
+        self.epoch.as_ref().map_or(0, |epoch| epoch.number)
+    }
+
+    /// Whether records under an earlier store key still count.
+    pub fn accepts_earlier_key(&self) -> bool {
+        self.epoch.as_ref().is_some_and(|epoch| epoch.oldest_accepted < epoch.number)
     }
 
     pub fn wrappings(&self) -> impl Iterator<Item = &Wrapping> {

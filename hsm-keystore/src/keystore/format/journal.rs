@@ -9,7 +9,8 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Authenticator, Digest, Edit, Id, path, peek};
+use super::{Authenticator, Digest, Edit, Id, is_zero, path, peek};
+use crate::keystore::error::{KeyError, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct JournalEntry {
@@ -45,6 +46,9 @@ pub enum Subject {
 pub struct Position {
     pub number: u64,
     pub digest: Digest,
+    /// That of the store key which made the entry. A node remembers it, and refuses earlier ones.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub epoch: u32,
 }
 
 /// An authentic journal entry together with its stored form.
@@ -98,8 +102,26 @@ impl Tip {
 
     /// Reads what should be entry `number`.
     pub fn decode(auth: &Authenticator, number: u64, stored: Vec<u8>) -> Option<Self> {
-        let entry = auth.decode(&path::journal(number), &stored).ok()?;
-        Some(Self { position: Position { number, digest: Digest::of(&stored) }, entry, stored })
+        let (entry, epoch) = auth.decode_dated(&path::journal(number), &stored).ok()?;
+        Some(Self {
+            position: Position { number, digest: Digest::of(&stored), epoch },
+            entry,
+            stored,
+        })
+    }
+
+    /// Refuses an entry that a later release wrote, which must not pass for a break in the journal.
+    pub fn check_format(auth: &Authenticator, number: u64, stored: &[u8]) -> Result<()> {
+        match auth.decode_dated::<JournalEntry>(&path::journal(number), stored) {
+            Err(newer @ KeyError::Newer(_)) => Err(newer),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the store's last write can have been this one, and left this header. Each entry pins
+    /// those before it, so only the last must be under the present store key.
+    pub fn vouches_for(&self, auth: &Authenticator, header: &[u8]) -> bool {
+        self.position.epoch == auth.epoch() && self.entry.header == Digest::of(header)
     }
 
     pub fn path(&self) -> String {
@@ -108,7 +130,11 @@ impl Tip {
 
     fn encode(auth: &Authenticator, number: u64, entry: JournalEntry) -> Self {
         let stored = auth.encode(&path::journal(number), &entry);
-        Self { position: Position { number, digest: Digest::of(&stored) }, entry, stored }
+        Self {
+            position: Position { number, digest: Digest::of(&stored), epoch: auth.epoch() },
+            entry,
+            stored,
+        }
     }
 }
 
@@ -124,7 +150,8 @@ impl Position {
         let mut last = self;
         let later = run.map(|stored| {
             let tip = Tip::decode(auth, last.number + 1, stored)?;
-            let follows = tip.entry.previous == Some(last.digest);
+            let follows =
+                tip.entry.previous == Some(last.digest) && tip.position.epoch >= last.epoch;
             last = tip.position;
             follows.then_some(tip)
         });

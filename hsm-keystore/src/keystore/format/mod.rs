@@ -1,4 +1,15 @@
 //! What the store holds, as plain data. Nothing here does I/O. `docs/keys.md` lists the paths.
+//!
+//! Format 2 grows by optional fields and new variants, with no conversion: a release that does not
+//! know one refuses the value as newer. What all nodes must heed goes in the header, which shuts
+//! earlier releases out of the whole store. Room is kept for:
+//!
+//! - more HSMs: `standbys` in the header, each a [`Wrapping`] with its own sealing secret, and a
+//!   version's further copies at `copy/WRAPPING/VERSION`. In the record they would not fit one etcd
+//!   request, and at their own paths they can be filled in without an edit;
+//! - other kinds of key: more values of `cipher`, with secrets of their own lengths. A version's
+//!   `number` is stored, may leave gaps, and is no part of what its secret is bound to;
+//! - a recovery that awaits its bundle: `resumes` in the header.
 
 mod envelope;
 mod header;
@@ -10,8 +21,8 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use envelope::{Authenticator, Digest, peek};
-pub use header::{Header, Recovery, StoredDocument, Wrapping};
+pub use envelope::{Authenticator, Digest, NEWEST_FORMAT, peek};
+pub use header::{Epoch, Header, Recovery, StoredDocument, Wrapping};
 pub use journal::{BackupNote, Change, Position, Subject, Tip, header_named_by};
 pub use record::{
     Deletion, KeyInfo, MOST_DELETED, MOST_VERSIONS, Protection, Record, StoredVersion, VersionInfo,
@@ -98,10 +109,22 @@ impl Id {
         Self(crate::crypto::random())
     }
 
+    /// It names the epoch, so that an earlier key cannot be passed off as a later one.
+    pub(super) fn store_key_binding(self, epoch: u32) -> Vec<u8> {
+        match epoch {
+            0 => self.binding("store key"),
+            _ => self.binding(&format!("store key {epoch}")),
+        }
+    }
+
     /// What ties a wrapped or sealed secret to this store, and to its purpose there.
     pub(super) fn binding(self, purpose: &str) -> Vec<u8> {
         format!("kesbox 1 store {self} {purpose}").into_bytes()
     }
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 impl Edit {

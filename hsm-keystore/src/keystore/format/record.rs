@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Authenticator, Blob, Digest, Edit, Id, path};
+use super::{Action, Authenticator, Blob, Digest, Edit, Id, is_zero, path};
 use crate::crypto::Cipher;
 use crate::hsm::Wrapped;
 use crate::keystore::error::{KeyError, Result};
@@ -56,6 +56,9 @@ pub struct VersionInfo {
     pub deleted: Option<Deletion>,
     /// Whether this is the version that encrypts.
     pub current: bool,
+    /// Whether the HMAC key that it carries has been replaced. Only format 2 has this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub old_hmac: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +120,12 @@ impl Record {
     /// Oldest first.
     pub fn live(&self) -> impl Iterator<Item = &StoredVersion> {
         self.versions.iter().filter(|version| version.info.deleted.is_none())
+    }
+
+    /// The first of these that has an HMAC key supplies the one in force. It is the oldest, so that
+    /// neither a rotation nor a mistaken delete and create changes an HMAC.
+    pub fn hmac_sources(&self) -> impl Iterator<Item = &StoredVersion> {
+        self.live().filter(|version| !version.info.old_hmac)
     }
 
     pub fn deleted(&self) -> impl Iterator<Item = (&VersionInfo, &Deletion)> {
@@ -254,10 +263,6 @@ impl Deletion {
     }
 }
 
-fn is_zero(number: &u32) -> bool {
-    *number == 0
-}
-
 impl VersionInfo {
     /// What ties this version's secret to the store, the name and the version.
     pub(in crate::keystore) fn binding(&self, store: Id, name: &str) -> Vec<u8> {
@@ -279,6 +284,7 @@ mod tests {
             created_by: Some(identity),
             deleted: None,
             current: false,
+            old_hmac: true,
         };
         // RSA-4096 with a signature and a long label.
         let wrapped = Wrapped::from_bytes(vec![0; 800]);
@@ -298,6 +304,25 @@ mod tests {
     }
 
     #[test]
+    fn what_a_later_release_adds_is_refused_as_newer() {
+        let auth = Authenticator::for_new_store();
+        let record = Record::with_version(None, largest_version()).unwrap();
+        let read = |change: fn(&mut serde_json::Value)| {
+            let mut value = serde_json::to_value(&record).unwrap();
+            change(&mut value);
+            auth.decode::<Record>("key/live/a", &auth.encode("key/live/a", &value))
+        };
+        assert!(read(|it| it["versions"][0]["info"]["number"] = 77.into()).is_ok());
+        for newer in [
+            read(|it| it["more"] = 1.into()),
+            read(|it| it["versions"][0]["secret"]["more"] = "AA==".into()),
+            read(|it| it["versions"][0]["info"]["cipher"] = "derived".into()),
+        ] {
+            assert!(matches!(newer, Err(KeyError::Newer(_))));
+        }
+    }
+
+    #[test]
     fn the_fullest_record_can_be_deleted_and_rewritten_within_one_etcd_request() {
         let (identity, mut record) =
             ("a".repeat(64), Record::with_version(None, largest_version()).unwrap());
@@ -308,7 +333,7 @@ mod tests {
         assert!(matches!(one_more, Err(KeyError::TooManyVersions)));
 
         record.delete(Some(&identity)).unwrap();
-        let auth = Authenticator::new(Id::random(), &[0; 32]).unwrap();
+        let auth = Authenticator::for_new_store();
         let [(_, stored), _] = record.encode(&auth, "name");
         let size = stored.unwrap().len();
         assert!(2 * size < (3 << 19) - (64 << 10), "{size}");

@@ -35,6 +35,7 @@ pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Resu
         KeyImport(pass) => Box::pin(master_keys::import(pass, call)).await,
         KeyDescribe(pass) => Box::pin(master_keys::describe(pass, call)).await,
         KeyRotate(pass) => master_keys::described(pass.name(), Box::pin(pass.rotate()).await?),
+        KeyRotateHmac(pass) => master_keys::described(pass.name(), Box::pin(pass.rotate()).await?),
         KeyVersions(pass) => master_keys::versions(pass.name(), Box::pin(pass.versions()).await?),
         KeyList(pass) => Box::pin(master_keys::list(pass.list(), call)).await,
         KeyListDeleted(pass) => Box::pin(master_keys::list(pass.list(), call)).await,

@@ -69,6 +69,9 @@ fn store(page: &mut Page, node: &Vitals) {
         .is(status.store.clone().ok());
     page.gauge("kesbox_store_went_back", "Whether the store is older than this node has seen.")
         .is(status.went_back);
+    page.gauge("kesbox_store_format", "The store's format.").is(status.format.map(u64::from));
+    page.gauge("kesbox_store_accepts_earlier_key", "Whether its key is only half replaced.")
+        .is(status.accepts_earlier_key);
     page.counter("kesbox_store_calls_total", "Calls to the store.")
         .series(&[("call", "read")], counters.store_reads)
         .series(&[("call", "write")], counters.store_writes);
