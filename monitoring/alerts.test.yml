@@ -34,3 +34,13 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, fault: store_full, severity: critical}
             exp_annotations: {summary: "The key store of a is full, so no key can be made and nobody blocked."}
+  - interval: 1m
+    input_series:
+      - {series: 'kesbox_keys_overdue{instance="a"}', values: 0 2x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: KesboxKeyRotationOverdue, exp_alerts: []}
+      - eval_time: 18m
+        alertname: KesboxKeyRotationOverdue
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations: {summary: "Keys have missed their scheduled rotation. Run kesbox status."}

@@ -11,7 +11,7 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use kesbox_audit::{Action, Change};
 use kesbox_keystore::crypto::random;
-use kesbox_keystore::{ChangedKeys, KeyError, Keystore, Moment, VersionInfo};
+use kesbox_keystore::{ChangedKeys, KeyError, KeyInfo, Keystore, Moment, VersionInfo};
 use kesbox_policy::{Digest, Rules};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
@@ -48,7 +48,7 @@ struct Findings {
 struct Progress {
     changes: ChangedKeys,
     bundle: Option<Digest>,
-    looked_at_all: Moment,
+    began: Moment,
 }
 
 impl KeyWatch {
@@ -115,47 +115,28 @@ impl Node {
     async fn look_at_keys(&self, progress: &mut Option<Progress>) -> Result<()> {
         let rules = self.rules.load_full();
         let bundle = rules.bundle().copied();
-        let earlier = (progress.as_ref())
-            .filter(|it| it.bundle == bundle && it.looked_at_all.elapsed() < FULL_LOOK_INTERVAL);
-        let mut changes = self.keystore.changed_keys(earlier.map(|it| &it.changes)).await?;
-        let edits = std::mem::take(&mut changes.edits);
-        if changes.is_whole {
-            let findings = &mut *self.key_watch.0.lock();
-            findings.due.retain(|name, _| {
-                edits.contains_key(name) && rules.rotation_period(name).is_some()
+        progress.take_if(|it| it.bundle != bundle || it.began.elapsed() > FULL_LOOK_INTERVAL);
+        let began = progress.as_ref().map_or_else(Moment::now, |it| it.began);
+        loop {
+            let changes =
+                self.keystore.changed_keys(progress.as_ref().map(|it| &it.changes)).await?;
+            let of_interest = changes.edits.iter().filter(|(name, edit)| {
+                edit.number >= FEWEST_EDITS_OF_A_REUSE || rules.rotation_period(name).is_some()
             });
-            findings.displaced.retain(|name, _| edits.contains_key(name));
-        }
-        let of_interest = edits.into_iter().filter(|(name, edit)| {
-            edit.number >= FEWEST_EDITS_OF_A_REUSE || rules.rotation_period(name).is_some()
-        });
-        for names in Vec::from_iter(of_interest.map(|(name, _)| name)).chunks(NAMES_AT_ONCE) {
-            let keys = self.keystore.describe_each(names).await?;
-            let findings = &mut *self.key_watch.0.lock();
-            for (name, key) in names.iter().zip(keys) {
-                match key {
-                    Ok(key) => {
-                        set(&mut findings.due, name, due_at(&rules, name, &key.current));
-                        findings.note_displaced(name, key.displaced);
-                    }
-                    Err(KeyError::NotFound) => {
-                        findings.due.remove(name);
-                        findings.displaced.remove(name);
-                    }
-                    // A record that cannot be read cannot be shown to be on schedule.
-                    Err(_) => {
-                        let due = rules.rotation_period(name).map(|_| Timestamp::UNIX_EPOCH);
-                        set(&mut findings.due, name, due);
-                    }
-                }
+            let mut names = Vec::from_iter(of_interest.map(|(name, _)| name.clone()));
+            if changes.is_first {
+                let findings = self.key_watch.0.lock();
+                names.extend(findings.due.keys().chain(findings.displaced.keys()).cloned());
+            }
+            for names in names.chunks(NAMES_AT_ONCE) {
+                let keys = self.keystore.describe_each(names).await?;
+                let mut findings = self.key_watch.0.lock();
+                names.iter().zip(keys).for_each(|(name, key)| findings.note(&rules, name, key));
+            }
+            if !progress.insert(Progress { changes, bundle, began }).changes.has_more {
+                return Ok(());
             }
         }
-        let looked_at_all = match earlier {
-            Some(earlier) if !changes.is_whole => earlier.looked_at_all,
-            _ => Moment::now(),
-        };
-        *progress = Some(Progress { changes, bundle, looked_at_all });
-        Ok(())
     }
 
     /// Returns false if a rotation failed.
@@ -193,19 +174,29 @@ impl Node {
         };
         let change = Change::new(Action::KeyRotate).key(&name).with("scheduled", true);
         let rotate = async |keys: Keystore| keys.rotate_if(&name, None, is_due).await;
-        let key = self.clone().change_key(change, None, rotate).await.0?;
-        let due = due_at(&self.rules.load(), &name, &key.current);
-        set(&mut self.key_watch.0.lock().due, &name, due);
-        Ok(())
+        let (outcome, _) = self.clone().change_key(change, None, rotate).await;
+        // Also after a failure, since a record that was mended meanwhile may not be due at all.
+        let key = self.keystore.describe(&name).await;
+        if matches!(key, Ok(_) | Err(KeyError::NotFound)) {
+            self.key_watch.0.lock().note(&self.rules.load(), &name, key);
+        }
+        outcome.map(drop)
     }
 }
 
 impl Findings {
-    fn note_displaced(&mut self, name: &str, versions: Vec<u32>) {
-        if !versions.is_empty() && !self.displaced.contains_key(name) {
-            tracing::warn!("{}", KeysStatus::reuse(name, &versions));
+    fn note(&mut self, rules: &Rules, name: &str, key: Result<KeyInfo, KeyError>) {
+        let (due, displaced) = match key {
+            Ok(key) => (due_at(rules, name, &key.current), key.displaced),
+            Err(KeyError::NotFound) => (None, Vec::new()),
+            // A record that cannot be read cannot be shown to be on schedule.
+            Err(_) => (rules.rotation_period(name).map(|_| Timestamp::UNIX_EPOCH), Vec::new()),
+        };
+        if !displaced.is_empty() && !self.displaced.contains_key(name) {
+            tracing::warn!("{}", KeysStatus::reuse(name, &displaced));
         }
-        set(&mut self.displaced, name, Some(versions).filter(|versions| !versions.is_empty()));
+        set(&mut self.due, name, due);
+        set(&mut self.displaced, name, Some(displaced).filter(|versions| !versions.is_empty()));
     }
 }
 

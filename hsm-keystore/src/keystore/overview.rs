@@ -7,11 +7,17 @@ use super::access::MOST_RECORDS;
 use super::error::{KeyError, Result};
 use super::format::{Edit, KeyInfo, Position, Record, Subject, path};
 
-/// The keys that changed up to some write, each with its latest edit.
+const PAGE: usize = 1000;
+
+/// Some keys that have changed, each with its latest edit, and the place to go on from.
 pub struct ChangedKeys {
     pub edits: BTreeMap<String, Edit>,
-    /// Whether these are all the keys that there are.
-    pub is_whole: bool,
+    /// Whether this begins a walk through all keys, so that some seen earlier may be gone.
+    pub is_first: bool,
+    /// Whether the next call will have more at once.
+    pub has_more: bool,
+    /// The last name so far, during a walk. The journal from `until` follows the walk.
+    walked_to: Option<String>,
     until: Position,
 }
 
@@ -44,28 +50,41 @@ impl Keystore {
         Ok(described)
     }
 
-    /// The next changes after `earlier`, or every key if there is none or the store's history is
-    /// another by now. While nothing changes, it reads nothing.
+    /// What follows `earlier`. It walks through every key first, and again if the store's history
+    /// has become another. While nothing changes, it reads nothing.
     pub async fn changed_keys(&self, earlier: Option<&ChangedKeys>) -> Result<ChangedKeys> {
         let view = self.inner.view()?;
-        let of_key = |(subject, edit)| match subject {
-            Subject::Key(name) => Some((name, edit)),
-            _ => None,
-        };
         let later = match earlier {
+            Some(ChangedKeys { walked_to: Some(name), until, .. }) => {
+                return self.walk(name, *until).await;
+            }
             Some(earlier) if earlier.until == view.tip()?.position => Some(Vec::new()),
             Some(earlier) => self.inner.entries_after(&view.auth, earlier.until).await?,
             None => None,
         };
         let Some((earlier, later)) = earlier.zip(later) else {
-            let until = self.inner.seen.mark().await?.position;
-            let edits = self.inner.seen.all_edits().await?.into_iter().filter_map(of_key).collect();
-            return Ok(ChangedKeys { edits, is_whole: true, until });
+            return self.walk("", self.inner.seen.mark().await?.position).await;
         };
         let until = later.last().map_or(earlier.until, |tip| tip.position);
+        let has_more = !later.is_empty() && until.number < view.tip()?.position.number;
         let changes = later.into_iter().flat_map(|tip| tip.entry.changes);
-        let edits = changes.filter_map(|change| of_key((change.subject, change.edit))).collect();
-        Ok(ChangedKeys { edits, is_whole: false, until })
+        let edits = changes.filter_map(|change| match change.subject {
+            Subject::Key(name) => Some((name, change.edit)),
+            _ => None,
+        });
+        Ok(ChangedKeys {
+            edits: edits.collect(),
+            is_first: false,
+            has_more,
+            walked_to: None,
+            until,
+        })
+    }
+
+    async fn walk(&self, from: &str, until: Position) -> Result<ChangedKeys> {
+        let edits = self.inner.seen.keys_from(from, PAGE).await?;
+        let walked_to = edits.keys().next_back().filter(|_| edits.len() == PAGE).cloned();
+        Ok(ChangedKeys { edits, is_first: from.is_empty(), has_more: true, walked_to, until })
     }
 
     async fn names_on(&self, shelf: &str, prefix: &str) -> Result<Vec<String>> {

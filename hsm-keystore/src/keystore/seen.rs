@@ -91,6 +91,13 @@ impl SeenLog {
         Ok(paths.iter().map(|path| path[DOCUMENT.len()..].to_owned()).collect())
     }
 
+    /// The latest edits of up to `limit` keys, beginning at the name `from`.
+    pub async fn keys_from(&self, from: &str, limit: usize) -> Result<BTreeMap<String, Edit>> {
+        let page = self.file.page(KEY, &format!("{KEY}{from}"), limit).await;
+        let page = page.map_err(|error| self.unusable(error))?.into_iter();
+        page.map(|(path, edit)| Ok((path[KEY.len()..].to_owned(), self.parse(&edit)?))).collect()
+    }
+
     pub async fn all_edits(&self) -> Result<BTreeMap<Subject, Edit>> {
         let mut edits = BTreeMap::new();
         for (path, edit) in self.file.scan(EDITS).await.map_err(|error| self.unusable(error))? {

@@ -66,6 +66,12 @@ impl Usage {
         unsaved.into_iter().collect()
     }
 
+    fn latest(&self, ids: &[Id]) -> Uses {
+        let versions = self.0.lock();
+        let uses = ids.iter().filter_map(|id| Some((*id, versions.get(id)?.latest.load(Relaxed))));
+        uses.filter(|(_, at)| *at > 0).collect()
+    }
+
     fn mark_saved(&self, uses: &Uses) {
         let versions = self.0.lock();
         for (id, at) in uses {
@@ -75,20 +81,26 @@ impl Usage {
 }
 
 impl Keystore {
-    /// The latest use of each of `versions` that this node made, or that any node has saved.
+    /// The latest use of each of `versions` that this node made, or that any node has saved. It
+    /// saves its own, so that other nodes and backups tell what this caller was told.
     pub async fn last_uses(&self, name: &str, versions: &[Id]) -> Result<Vec<Option<Timestamp>>> {
         let (view, stored) = self.inner.read(&[path::uses(name)]).await?;
-        let (saved, own) = (decode(&view, name, &stored[0]), self.inner.usage.0.lock());
-        let latest = |id| {
-            let own = own.get(id).map(|last| last.latest.load(Relaxed)).filter(|at| *at > 0);
-            Timestamp::from_second(own.max(saved.get(id).copied())?).ok()
-        };
-        Ok(versions.iter().map(latest).collect())
+        let (saved, own) = (decode(&view, name, &stored[0]), self.inner.usage.latest(versions));
+        let all = merged(saved.clone(), &own);
+        if all != saved && self.status().writes.is_ok() {
+            // After a failure they stay unsaved, and are tried again.
+            self.save(&[(name.into(), own)]).await.ok();
+        }
+        Ok(versions.iter().map(|id| Timestamp::from_second(*all.get(id)?).ok()).collect())
     }
 
     /// Saves a version's first use, and later ones hourly. At the node's `last` call it saves all.
     pub async fn save_uses(&self, last: bool) -> Result<()> {
-        for some in self.inner.usage.unsaved(if last { 0 } else { LAG }).chunks(NAMES_AT_ONCE) {
+        self.save(&self.inner.usage.unsaved(if last { 0 } else { LAG })).await
+    }
+
+    async fn save(&self, uses: &[(Box<str>, Uses)]) -> Result<()> {
+        for some in uses.chunks(NAMES_AT_ONCE) {
             let paths: Vec<_> = some.iter().map(|(name, _)| path::uses(name)).collect();
             let (view, stored) = self.inner.read(&paths).await?;
             view.tip()?;
