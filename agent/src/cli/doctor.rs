@@ -159,6 +159,11 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
             "some key versions are in no backup; run `kesbox backup`",
         ),
         (status.rewrapping, "a rewrap is unfinished; run `kesbox hsm rewrap` again"),
+        (
+            status.format == Some(1) || status.accepts_earlier_key,
+            "the store is not wholly in the newest format and under its latest key; once every \
+             node runs this release, run `kesbox store upgrade`",
+        ),
     ] {
         findings.extend(applies.then(|| Warning(warning.into())));
     }
