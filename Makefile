@@ -18,7 +18,7 @@ lint: test-tools
 	cargo clippy --workspace --all-targets --locked --features kesbox-fuzz/libfuzzer-sys -- -D warnings
 	git grep -lzE '^(#!/.*\b(ba)?sh|# shellcheck shell=.*)$$' -- ':!*.md' ':!*.rs' \
 	  | xargs -0 shellcheck --external-sources
-	$(TOOLS)/ruff check --no-cache image
+	$(TOOLS)/ruff check --no-cache image tests/e2e
 	mypy --strict --cache-dir=target/mypy image/sbom.py
 	$(TOOLS)/cargo-deny --workspace --locked check licenses sources
 

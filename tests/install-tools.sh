@@ -17,6 +17,7 @@ debian_packages=(
   openssl
   prometheus
   python3
+  python3-venv
   shellcheck
   softhsm2
   swtpm
@@ -31,7 +32,10 @@ conda_programs=(
   minio=minio-server
   p11-kit=p11-kit
   ruff=ruff
+  sops=go-sops
+  tofu=opentofu
   vault=vault
+  weed=seaweedfs
 )
 
 # tests/harness looks here before PATH.
@@ -60,3 +64,8 @@ END
 "$(dirname "$0")/../scripts/apt-install.sh" "${debian_packages[@]}"
 install_conda_programs
 [[ -x $prefix/bin/kesbox-a32eb5d ]] || "$(dirname "$0")/build-first-release.sh" "$prefix/bin/kesbox-a32eb5d"
+# Debian's hvac is too old to send batches.
+if [[ ! -d $(echo "$prefix"/hvac/lib/python*/site-packages/hvac) ]]; then
+  /usr/bin/python3 -m venv "$prefix/hvac"
+  "$prefix/hvac/bin/pip" install --quiet 'hvac>=2,<3'
+fi

@@ -25,4 +25,5 @@ mod reload;
 mod secrets;
 mod signing;
 mod storage_faults;
+mod transit;
 mod vault_client;

@@ -10,7 +10,7 @@ use kesbox_policy::{Identity, Operation};
 
 use super::signers::Release;
 use super::world::World;
-use crate::gate::{Allowed, Caller, Cipher, Exchange, Result, VersionInfo};
+use crate::gate::{Allowed, Caller, Cipher, Exchange, KeyError, Result, VersionInfo};
 use crate::status::Block;
 
 #[derive(Clone, Debug)]
@@ -122,17 +122,21 @@ impl Event {
         match (allowed, &self.ask) {
             (Allowed::KeyGenerate(pass), _) => {
                 let mut key = DataKey::default();
-                let take = |plaintext: &[u8; 32], ciphertext: &[u8]| {
+                let take = |plaintext: &[u8], ciphertext: &[u8], _| {
                     (key.plaintext, key.ciphertext) = (plaintext.into(), ciphertext.into());
                 };
-                pass.generate(b"", take).await?;
+                pass.generate(32, b"", take).await?;
                 return Ok(Answer::DataKey(DataKey {
                     version: exchange.key_version().unwrap(),
                     ..key
                 }));
             }
             (Allowed::KeyRewrap(pass), Ask::Rewrap(_, key)) => {
-                let ciphertext = pass.rewrap(&key.ciphertext, b"").await?;
+                let ciphertext = {
+                    let item = [(&key.ciphertext[..], &b""[..])].into_iter();
+                    let moved = pass.rewrap_each(item).await?.remove(0);
+                    moved.ok_or(KeyError::NotAuthentic)?.ciphertext
+                };
                 let version = exchange.key_version().unwrap();
                 return Ok(Answer::DataKey(DataKey { ciphertext, version, ..key.clone() }));
             }

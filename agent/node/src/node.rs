@@ -50,11 +50,16 @@ pub struct Node {
 pub(crate) struct Settings {
     pub(crate) acceptor: Arc<Acceptor>,
     pub(crate) api: ApiSettings,
+    transit_mounts: Vec<String>,
 }
 
 impl Settings {
     pub fn load(config: &Config) -> Result<Self> {
-        Ok(Self { acceptor: Acceptor::load(&config.tls()?)?.into(), api: config.api.clone() })
+        Ok(Self {
+            acceptor: Acceptor::load(&config.tls()?)?.into(),
+            api: config.api.clone(),
+            transit_mounts: config.transit_mounts.clone(),
+        })
     }
 }
 
@@ -98,6 +103,10 @@ impl Node {
     /// For handshakes.
     pub fn acceptor(&self) -> Arc<Acceptor> {
         self.settings.load().acceptor.clone()
+    }
+
+    pub fn with_transit_mounts<T>(&self, read: impl FnOnce(&[String]) -> T) -> T {
+        read(&self.settings.load().transit_mounts)
     }
 
     /// Whether the rules name this identity and do not block it. That allows it nothing.

@@ -14,8 +14,8 @@ pub const BOUNDS: [u64; 16] = [
 ];
 /// One for each operation, and one for paths that name none.
 const ROUTES: usize = Operation::ALL.len() + 1;
-const STATUSES: [u16; 16] =
-    [200, 400, 403, 404, 307, 405, 406, 409, 413, 429, 499, 501, 502, 503, 504, 500];
+const STATUSES: [u16; 17] =
+    [200, 400, 403, 404, 204, 307, 405, 406, 409, 413, 429, 499, 501, 502, 503, 504, 500];
 
 pub struct RequestMetrics(Vec<Arc<CoreMetrics>>);
 
@@ -109,7 +109,9 @@ impl CoreMetrics {
         let (route, nanoseconds) =
             (&self.routes[route_index(operation)], duration.as_nanos() as u64);
         let bucket = BOUNDS.iter().position(|bound| nanoseconds <= bound * 1000);
-        let position = STATUSES.iter().position(|known| *known == status);
+        // A Transit client may choose any status for a batch that partly fails.
+        let place = |status| STATUSES.iter().position(|known| *known == status);
+        let position = place(status).or_else(|| place(status / 100 * 100));
         route.nanoseconds.add(nanoseconds);
         route.by_duration[bucket.unwrap_or(BOUNDS.len())].add(1);
         route.by_status[position.unwrap_or(STATUSES.len() - 1)].add(1);

@@ -14,7 +14,7 @@ pub struct MasterKey {
     hint: [u8; 2],
 }
 
-/// The length of a data key.
+/// The usual length of a data key.
 pub const DATA_KEY: usize = 32;
 /// The random bytes of one ciphertext.
 const FRESH: usize = size_of::<Iv>() + size_of::<Nonce>();
@@ -46,19 +46,19 @@ impl MasterKey {
         self.seal_with(&random(), plaintext, context, out);
     }
 
-    /// Makes a data key for each context, and hands it to `take` with its ciphertext. One call to
+    /// Makes a data key of `length` bytes for each context, and hands it to `take` with its ciphertext. One call to
     /// the kernel serves them all, and nothing that it gave outlasts this call.
     pub fn generate_each<'a>(
         &self,
+        length: usize,
         contexts: impl ExactSizeIterator<Item = &'a [u8]>,
-        mut take: impl FnMut(&[u8; DATA_KEY], &[u8]),
+        mut take: impl FnMut(&[u8], &[u8]),
     ) {
-        let mut drawn = vec![[0; DATA_KEY + FRESH]; contexts.len()];
-        fill_random(drawn.as_flattened_mut());
+        let mut drawn = vec![0; (length + FRESH) * contexts.len()];
+        fill_random(&mut drawn);
         let mut ciphertext = Vec::new();
-        for (drawn, context) in drawn.iter().zip(contexts) {
-            let key = drawn.first_chunk().expect("it has a data key's length and more");
-            let fresh = drawn.last_chunk().expect("as above");
+        for (drawn, context) in drawn.chunks_exact(length + FRESH).zip(contexts) {
+            let (key, fresh) = drawn.split_last_chunk().expect("it was drawn that long");
             ciphertext.clear();
             self.seal_with(fresh, key, context, &mut ciphertext);
             take(key, &ciphertext);

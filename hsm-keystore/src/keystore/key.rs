@@ -7,7 +7,7 @@ use zeroize::Zeroizing;
 use super::error::{KeyError, Result};
 use super::format::{Id, Record, VersionInfo};
 use super::usage::LastUse;
-use crate::crypto::{Ciphertext, DATA_KEY, HmacKey, MasterKey};
+use crate::crypto::{Ciphertext, HmacKey, MasterKey};
 
 /// The live versions of one name.
 #[derive(Debug)]
@@ -42,14 +42,19 @@ impl Key {
         self.current.used()
     }
 
-    /// See [`MasterKey::generate_each`]. Returns the version's number.
+    /// See [`MasterKey::generate_each`]. `take` also gets the version's number, which is returned.
     pub fn generate_each<'a>(
         &self,
+        length: usize,
         contexts: impl ExactSizeIterator<Item = &'a [u8]>,
-        take: impl FnMut(&[u8; DATA_KEY], &[u8]),
+        mut take: impl FnMut(&[u8], &[u8], u32),
     ) -> u32 {
-        self.current.version.master.generate_each(contexts, take);
-        self.current.used()
+        let number = self.current.used();
+        self.current
+            .version
+            .master
+            .generate_each(length, contexts, |key, sealed| take(key, sealed, number));
+        number
     }
 
     pub fn hmac(&self, message: &[u8]) -> Result<[u8; 32]> {

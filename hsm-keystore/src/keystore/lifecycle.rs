@@ -16,7 +16,16 @@ impl Keystore {
     /// Creates an AES-256 key. `by` is the creator's identity. Deleted versions of the name stay
     /// restorable.
     pub async fn create(&self, name: &str, by: Option<String>) -> Result<KeyInfo> {
-        self.add_key(name, new_key(Cipher::Aes256, Some(HmacKey::generate()), by), |_| Ok(())).await
+        self.create_for(Cipher::Aes256, name, by).await
+    }
+
+    pub async fn create_for(
+        &self,
+        cipher: Cipher,
+        name: &str,
+        by: Option<String>,
+    ) -> Result<KeyInfo> {
+        self.add_key(name, new_key(cipher, Some(HmacKey::generate()), by), |_| Ok(())).await
     }
 
     /// Like [`Keystore::create`], but a name that was deleted, or even purged, counts as existing.

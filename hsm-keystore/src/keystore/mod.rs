@@ -136,31 +136,34 @@ impl Keystore {
             return Ok(number);
         }
         let ciphertext = ciphertext.map_err(|_| KeyError::NotAuthentic)?;
-        Ok(Box::pin(self.open_under_newer(name, tried, &ciphertext, context, out)).await?.1)
+        let (_, opened) =
+            Box::pin(self.open_under_newer(name, tried, &ciphertext, context, out)).await?;
+        opened.ok_or(KeyError::NotAuthentic)
     }
 
-    /// Hands `take` the plaintext and the version's number for each ciphertext and context, and
-    /// stops at the first that fails.
+    /// Hands `take` the plaintext and the version's number for each ciphertext and context, or
+    /// `None` for one that does not open. It stops when `take` fails.
     pub async fn decrypt_each<'a>(
         &self,
         name: &str,
         items: impl Iterator<Item = (&'a [u8], &'a [u8])>,
-        mut take: impl FnMut(&[u8], u32),
+        mut take: impl FnMut(Option<(&[u8], u32)>) -> Result<()>,
     ) -> Result<()> {
-        let (mut key, mut out) = (self.key(name).await?, Zeroizing::new(Vec::new()));
+        let (mut key, mut is_reread) = (self.key(name).await?, false);
+        let mut out = Zeroizing::new(Vec::new());
         for (ciphertext, context) in items {
-            let ciphertext = Ciphertext::parse(ciphertext).map_err(|_| KeyError::NotAuthentic)?;
+            let Ok(ciphertext) = Ciphertext::parse(ciphertext) else {
+                take(None)?;
+                continue;
+            };
             out.clear();
-            let number;
-            match key.open(&ciphertext, context, &mut out) {
-                Some(opened) => number = opened,
-                None => {
-                    (key, number) = self
-                        .open_under_newer(name, key.edit, &ciphertext, context, &mut out)
+            let mut opened = key.open(&ciphertext, context, &mut out);
+            if opened.is_none() && !std::mem::replace(&mut is_reread, true) {
+                (key, opened) =
+                    Box::pin(self.open_under_newer(name, key.edit, &ciphertext, context, &mut out))
                         .await?;
-                }
             }
-            take(&out, number);
+            take(opened.map(|number| (&out[..], number)))?;
         }
         Ok(())
     }
@@ -174,10 +177,10 @@ impl Keystore {
         ciphertext: &Ciphertext<'_>,
         context: &[u8],
         out: &mut Vec<u8>,
-    ) -> Result<(Arc<Key>, u32)> {
+    ) -> Result<(Arc<Key>, Option<u32>)> {
         let latest = self.inner.reload(name).await?;
         let opened = (latest.edit != tried).then(|| latest.open(ciphertext, context, out));
-        Ok((latest, opened.flatten().ok_or(KeyError::NotAuthentic)?))
+        Ok((latest, opened.flatten()))
     }
 }
 

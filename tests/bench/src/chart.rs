@@ -59,7 +59,7 @@ fn colour(server: Kind) -> &'static str {
     match server {
         Kind::Floor => "#9aa4af",
         Kind::Kesbox => "#0b62d6",
-        Kind::Inline | Kind::Crowded => "#7db1f5",
+        Kind::Transit | Kind::Inline | Kind::Crowded => "#7db1f5",
         Kind::Vault => "#d98a1f",
         Kind::Other | Kind::External => "#8250df",
     }

@@ -180,7 +180,14 @@ impl Options {
 
     fn kinds(&self) -> Vec<Kind> {
         let mut kinds = match (&self.servers[..], &self.external) {
-            ([], None) => vec![Kind::Floor, Kind::Kesbox, Kind::Inline, Kind::Crowded, Kind::Vault],
+            ([], None) => vec![
+                Kind::Floor,
+                Kind::Kesbox,
+                Kind::Transit,
+                Kind::Inline,
+                Kind::Crowded,
+                Kind::Vault,
+            ],
             ([], Some(_)) => vec![Kind::Floor, Kind::External],
             (chosen, _) => chosen.to_vec(),
         };

@@ -28,6 +28,8 @@ pub enum Kind {
     Inline,
     /// kesbox with many hot keys, policies and identities
     Crowded,
+    /// The default configuration, sent the very requests that Vault gets
+    Transit,
     /// The kesbox at --other, configured like the default
     Other,
     /// Vault Transit in memory, with its root token and no audit device
@@ -81,16 +83,15 @@ pub fn start(
         eprintln!("Starting {kind}");
         let server = match kind {
             Kind::Floor => site.floor()?,
-            Kind::Kesbox | Kind::Inline => site.kesbox(kind, 1, None),
-            Kind::Crowded => site.kesbox(kind, crowd, None),
+            Kind::Kesbox | Kind::Inline | Kind::Transit => site.kesbox(kind, 1, None)?,
+            Kind::Crowded => site.kesbox(kind, crowd, None)?,
             Kind::Other => {
                 let program = other.context("the other kesbox needs --other")?;
-                site.kesbox(kind, 1, Some(&program.canonicalize().context("--other")?))
+                site.kesbox(kind, 1, Some(&program.canonicalize().context("--other")?))?
             }
             Kind::Vault => site.transit(),
             Kind::External => external.context("the external server needs --address")?.server()?,
         };
-        server.endpoint.create_keys(&server.keys)?;
         eprintln!("  at {}, processes {:?}", server.endpoint.address, server.endpoint.pids);
         Ok(server)
     };
@@ -106,7 +107,9 @@ impl Kind {
                 matches!(scenario.work, Work::Generate | Work::Decrypt)
                     && !matches!(scenario.transport, Transport::Handshakes { .. })
             }),
-            Self::Kesbox | Self::Other | Self::Vault | Self::External => Some(scenario),
+            Self::Kesbox | Self::Transit | Self::Other | Self::Vault | Self::External => {
+                Some(scenario)
+            }
         }
     }
 
@@ -157,9 +160,6 @@ impl Endpoint {
     }
 
     pub fn create_keys(&self, keys: &[String]) -> Result<()> {
-        if !matches!(self.api, Api::Kes) {
-            return Ok(());
-        }
         let client = &self.client();
         let create = move |key: &String| {
             let reply = client.try_send(Method::POST, &format!("/v1/key/create/{key}"), "")?;
@@ -186,6 +186,7 @@ impl External {
             api: Api::Kes,
             pids: self.pid.clone(),
         };
+        endpoint.create_keys(&[KEY.into()])?;
         Ok(Server::with_one_key(Kind::External, endpoint, ()))
     }
 }
@@ -204,7 +205,7 @@ impl Site {
         Ok(Server::with_one_key(Kind::Floor, endpoint, floor))
     }
 
-    fn kesbox(&self, kind: Kind, size: u32, program: Option<&Path>) -> Server {
+    fn kesbox(&self, kind: Kind, size: u32, program: Option<&Path>) -> Result<Server> {
         let mut node = self.node();
         if let Some(program) = program {
             node.run_through(&["sh", "-c", r#"shift; exec "$0" "$@""#, &program.to_string_lossy()]);
@@ -215,8 +216,13 @@ impl Site {
             None => node.set("policy", self.policies(size)),
         };
         node.init().start();
-        let endpoint = self.endpoint(&node);
-        Server { kind, endpoint, keys: key_names(size), parts: Box::new((node, fleet)) }
+        let (mut endpoint, keys) = (self.endpoint(&node), key_names(size));
+        endpoint.create_keys(&keys)?;
+        if kind == Kind::Transit {
+            // As long as one of Vault's.
+            endpoint.api = Api::Transit { token: format!("hvs.{}", "x".repeat(24)) };
+        }
+        Ok(Server { kind, endpoint, keys, parts: Box::new((node, fleet)) })
     }
 
     fn transit(&self) -> Server {

@@ -31,7 +31,11 @@ fn rows(table: &str) -> Vec<[&str; 3]> {
 fn every_server_is_measured_and_warm_keys_need_no_unwrap() {
     let printed = printed_by(&mut briefly(&["decrypt-h2"]));
     let rows = rows(&printed);
-    assert!(rows.iter().map(|row| row[1]).eq(["floor", "kesbox", "inline", "crowded", "vault"]));
+    assert!(
+        rows.iter()
+            .map(|row| row[1])
+            .eq(["floor", "kesbox", "transit", "inline", "crowded", "vault"])
+    );
     assert!(rows.iter().all(|row| row[2].parse::<f64>().is_ok()), "{printed}");
     assert!(printed.ends_with("measured requests: 0.\n"), "{printed}");
 }

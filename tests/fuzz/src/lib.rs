@@ -14,6 +14,7 @@ pub mod request;
 pub mod rules;
 pub mod store;
 mod support;
+pub mod transit;
 
 #[cfg(test)]
 mod tests {
@@ -46,5 +47,5 @@ mod tests {
         )*};
     }
 
-    replay!(archive audit bundle config credentials kes messages request rules store);
+    replay!(archive audit bundle config credentials kes messages request rules store transit);
 }

@@ -172,6 +172,7 @@ fn request(recorder: &Recorder, who: u32, path: &str, status: u16) {
 
 fn request_at(time: SystemTime, recorder: &Recorder, who: u32, path: &str, status: u16) {
     recorder.record(&RequestRecord {
+        door: None,
         key_version: None,
         opened_versions: &[],
         time,

@@ -17,6 +17,7 @@ fn a_request_has_the_documented_line_and_zstd_alone_reads_it() {
         let client = Client::new(Some(identity(1)), "::ffff:192.0.2.7".parse().unwrap());
         for bundle in [Some(&digest), None] {
             recorder.record(&RequestRecord {
+                door: None,
                 key_version: None,
                 opened_versions: &[],
                 time: SystemTime::UNIX_EPOCH + Duration::new(1_800_000_000, 7_000),

@@ -37,6 +37,8 @@ pub struct RequestRecord<'a> {
     pub client: &'a Client,
     /// Whether the client is root or has a policy, and is not blocked.
     pub known: bool,
+    /// `None` for KES's.
+    pub door: Option<&'a str>,
     pub method: &'a str,
     pub path: &'a str,
     pub status: u16,
@@ -77,6 +79,10 @@ impl Formatter {
         }
         write_number(out, br#","status":"#, record.status.into());
         write_number(out, br#","duration_us":"#, record.duration.as_micros() as u64);
+        if let Some(door) = record.door {
+            out.extend_from_slice(br#","door":"#);
+            write_text(out, door, METHOD_LIMIT);
+        }
         if let Some(version) = record.key_version {
             write_number(out, br#","key_version":"#, version.into());
         }

@@ -3,9 +3,10 @@
 use bytes::Bytes;
 use http::request::Parts;
 use kesbox_node::routes::route;
-use kesbox_policy::{MAX_ARCHIVE_SIZE, Operation};
+use kesbox_policy::Operation;
 
 use super::error::{ApiError, Result};
+use crate::codec::room_for_reply;
 use crate::transport::{BodyError, Connection, RequestBody};
 
 pub(super) struct Call<'a> {
@@ -18,12 +19,13 @@ pub(super) struct Call<'a> {
 impl Call<'_> {
     /// Whether there is an unwanted body to skip, or a long reply to make room for.
     pub(super) fn must_prepare(&self) -> bool {
-        route(self.operation).max_body == 0 && (self.room_for_reply() > 0 || !self.body.has_ended())
+        route(self.operation).max_body == 0
+            && (room_for_reply(self.operation) > 0 || !self.body.has_ended())
     }
 
     pub(super) async fn prepare(&mut self) {
         self.body.skip(self.head).await;
-        self.body.make_room(self.room_for_reply()).await;
+        self.body.make_room(room_for_reply(self.operation)).await;
     }
 
     /// A body over the route's limit gets the same reply as a malformed one, as in KES.
@@ -44,18 +46,5 @@ impl Call<'_> {
             return Ok(Bytes::from_static(b"{}"));
         }
         self.read_body().await
-    }
-
-    /// What a reply that can be long may take while it is built. The rest is given back after.
-    fn room_for_reply(&self) -> usize {
-        use Operation::*;
-        match self.operation {
-            KeyList | KeyListDeleted => 12 << 20,
-            BundleActive => MAX_ARCHIVE_SIZE as usize,
-            PolicyRead | PolicyList | IdentityList | IdentitySelf => 1 << 20,
-            KeyVersions => 192 << 10,
-            NodeMetrics | OpenApi => 128 << 10,
-            _ => 0,
-        }
     }
 }

@@ -1,15 +1,15 @@
 //! Error replies. KES's SDK recognises an error by its status and exact text together.
 
 use std::borrow::Cow;
-use std::error::Error as _;
 
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use kesbox_base::inert::excerpt;
-use kesbox_node::gate::{Failure, KeyError, RulesError, StoreError};
+use kesbox_node::gate::{Failure, KeyError, StoreError};
 use kesbox_policy::{Operation, Request};
 
 use super::reply;
+use crate::codec;
 use crate::kes::wire::Message;
 
 pub type Result<T = Response, E = Error> = std::result::Result<T, E>;
@@ -61,48 +61,17 @@ impl ApiError {
     /// KES's words for the gate's failure. `argument` is what followed the route in the path.
     #[cold]
     pub fn of(failure: Failure, operation: Operation, argument: &str) -> Self {
-        let status = match failure {
-            Failure::Key(error) => return Self::of_key(error, operation),
-            Failure::Lapsed(error) => return Self::of_store(error, operation),
-            Failure::InvalidName => return Self::bad_request(invalid_name(operation, argument)),
-            Failure::NoCertificate
-            | Failure::Invalid(_)
-            | Failure::Rules(RulesError::Refused(_) | RulesError::NotSigned) => {
-                StatusCode::BAD_REQUEST
+        let status = codec::status_of(&failure);
+        match failure {
+            Failure::Key(error) | Failure::Lapsed(error) if status == StatusCode::BAD_GATEWAY => {
+                Self::of_store(error, operation)
             }
-            Failure::Prohibited
-            | Failure::NoRescue(_)
-            | Failure::Forbidden(_)
-            | Failure::Rules(RulesError::NotPermitted) => StatusCode::FORBIDDEN,
-            Failure::Mismatch(_) | Failure::MovingFromKes => StatusCode::CONFLICT,
-            Failure::TooOften(..) | Failure::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
-            Failure::Rules(RulesError::Conflict | RulesError::Failed(_)) => StatusCode::BAD_GATEWAY,
-            // Want of rules is not a 403, so that KES's SDK tries the next node.
-            Failure::Unaudited(_) | Failure::Stopping | Failure::NoRules(_) | Failure::NoRoom => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
-        };
-        let causes = std::iter::successors(failure.source(), |&cause| cause.source());
-        let cause =
-            causes.map(ToString::to_string).reduce(|outer, inner| format!("{outer}: {inner}"));
-        Self { status, message: failure.to_string().into(), cause }
-    }
-
-    fn of_key(error: KeyError, operation: Operation) -> Self {
-        match error {
-            KeyError::NotFound => Self::fixed(StatusCode::NOT_FOUND, "key does not exist"),
-            KeyError::AlreadyExists => Self::bad_request("key already exists"),
-            KeyError::NotAuthentic => {
-                Self::bad_request("decryption failed: ciphertext is not authentic")
-            }
-            KeyError::NoHmacKey => Self::fixed(StatusCode::CONFLICT, "key does not support HMAC"),
-            KeyError::NothingDeleted
-            | KeyError::TooManyVersions
-            | KeyError::TooManyDeleted
-            | KeyError::HasDeletedVersions
-            | KeyError::NeedsUpgrade(_)
-            | KeyError::Conflict => Self::new(StatusCode::CONFLICT, error.to_string()),
-            _ => Self::of_store(error, operation),
+            Failure::InvalidName => Self::bad_request(invalid_name(operation, argument)),
+            _ => Self {
+                status,
+                message: failure.to_string().into(),
+                cause: codec::cause_of(&failure),
+            },
         }
     }
 

@@ -4,18 +4,13 @@
 //! whatever follows the first JSON value is not read.
 
 use std::fmt;
-use std::sync::LazyLock;
 
 use base64::Engine;
-use base64::engine::{GeneralPurposeConfig, Simd};
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-pub const BULK_LIMIT: usize = 1000;
-
-pub(super) static BASE64: LazyLock<Simd> = LazyLock::new(|| {
-    Simd::standard(GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true))
-});
+use crate::codec::BASE64;
+pub use crate::codec::BULK_LIMIT;
 
 /// The named fields of one object, in the order of their names.
 pub fn object<'a, T, const N: usize>(body: &'a [u8], names: [&str; N]) -> Option<[T; N]>

@@ -2,24 +2,14 @@
 
 use axum::body::Body;
 use axum::response::Response;
-use base64::Engine;
-use http::header::CONTENT_TYPE;
 use http::{HeaderName, HeaderValue};
-use serde::Serialize;
 
-use super::fields::BASE64;
 use super::wire::{KEY_VERSION_HEADER, OPENED_VERSIONS_HEADER};
-
-pub(super) const JSON: &str = "application/json";
+use crate::codec::push_base64;
+pub(super) use crate::codec::{JSON, json, json_line, typed};
 
 pub(super) fn empty() -> Response {
     Response::new(Body::empty())
-}
-
-pub(super) fn typed(media_type: &'static str, body: impl Into<Body>) -> Response {
-    let mut response = Response::new(body.into());
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
-    response
 }
 
 pub(super) fn name_version(response: &mut Response, version: u32) {
@@ -34,16 +24,6 @@ pub(super) fn name_version(response: &mut Response, version: u32) {
 pub(super) fn name_opened_versions(response: &mut Response, versions: &[u32]) {
     let list = Vec::from_iter(versions.iter().map(u32::to_string)).join(", ");
     response.headers_mut().insert(OPENED_VERSIONS_HEADER, list.try_into().expect("it is plain"));
-}
-
-pub(super) fn json(value: &impl Serialize) -> Response {
-    typed(JSON, json_line(value))
-}
-
-pub(super) fn json_line(value: &impl Serialize) -> Vec<u8> {
-    let mut line = serde_json::to_vec(value).expect("wire types have only strings for keys");
-    line.push(b'\n');
-    line
 }
 
 /// An object whose values are all bytes. Base64 needs no escaping, so it is written in place.
@@ -87,9 +67,7 @@ fn push_object(json: &mut Vec<u8>, fields: &[(&'static str, &[u8])]) {
         json.extend_from_slice(if index == 0 { b"{\"" } else { b",\"" });
         json.extend_from_slice(name.as_bytes());
         json.extend_from_slice(b"\":\"");
-        let start = json.len();
-        json.resize(start + encoded_len(bytes), 0);
-        BASE64.encode_slice(bytes, &mut json[start..]).expect("the room was just made");
+        push_base64(json, bytes);
         json.push(b'"');
     }
     json.push(b'}');

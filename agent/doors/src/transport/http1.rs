@@ -21,7 +21,7 @@ use super::meter::{Meter, Unsent};
 use super::room::Room;
 use super::socket::Socket;
 use super::{Connection, HEADER_LIMIT, RequestBody, repoll};
-use crate::kes::dispatch;
+use crate::router;
 
 /// hyper keeps its buffer while the connection is open, and would let it grow to 400 KiB.
 const BUFFER: usize = 64 << 10;
@@ -36,7 +36,7 @@ pub(super) async fn serve(
         let (head, body) = request.into_parts();
         let mut body = RequestBody::new(connection, Source::Http1(body));
         async move {
-            let mut response = dispatch::respond(connection, &head, &mut body).await;
+            let mut response = router::respond(connection, &head, &mut body).await;
             body.skip(&head).await;
             if body.is_abandoned() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -65,7 +65,7 @@ pub(super) async fn serve(
             biased;
             outcome = repoll::eagerly(http.as_mut()) => {
                 if let Some(status) = outcome.err().and_then(|error| refusal(&error)) {
-                    dispatch::record_unreadable(connection, status).await;
+                    router::record_unreadable(connection, status).await;
                 }
             }
             _ = closing => {

@@ -24,7 +24,7 @@ use super::meter::Unsent;
 use super::socket::Socket;
 use super::windows::Windows;
 use super::{Connection, HEADER_LIMIT, RequestBody};
-use crate::kes::dispatch;
+use crate::router;
 
 const STREAMS: u32 = 1024;
 const STRANGERS_STREAMS: u32 = 100;
@@ -97,7 +97,7 @@ fn exchange(
     let mut body = RequestBody::new(connection, Source::Http2(body));
     let mut held = connection.meter.hold(weight_of(&head));
     async move {
-        let response = dispatch::respond(connection, &head, &mut body).await;
+        let response = router::respond(connection, &head, &mut body).await;
         let unsent = connection.meter.hold(response.body().size_hint().lower() as usize);
         body.skip(&head).await;
         let rest = send(response, &head.method, &mut reply, |bytes| {

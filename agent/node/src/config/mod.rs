@@ -10,6 +10,7 @@ mod log;
 mod policy;
 pub mod scalar;
 mod tls;
+mod transit;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -34,6 +35,7 @@ pub struct Config {
     pub path: PathBuf,
     pub address: SocketAddr,
     pub api: ApiSettings,
+    pub transit_mounts: Vec<String>,
     /// This node's own folder.
     pub state: PathBuf,
     /// The HSM, then `hsm.next` while the store moves to it.
@@ -160,6 +162,7 @@ struct File {
     admin: Option<Admin>,
     tls: tls::Section,
     api: Option<api::Section>,
+    transit: Option<transit::Section>,
     state: Option<Scalar<PathBuf>>,
     hsm: Option<hsm::Section>,
     keystore: keystore::Section,
@@ -206,6 +209,7 @@ impl File {
         Ok(Config {
             address: self.address.map_or(([0, 0, 0, 0], 7373).into(), |Scalar(address)| address.0),
             api: ApiSettings::new(self.api.unwrap_or_default())?,
+            transit_mounts: self.transit.unwrap_or_default().mounts()?,
             state: base.join(self.state.map_or("state".into(), |Scalar(state)| state)),
             hsms: hsm.settings(base)?,
             store_files: self.keystore.files(base),

@@ -3,7 +3,7 @@
 use std::cell::{Cell, Ref, RefCell};
 
 use kesbox_keystore::crypto::{DATA_KEY, OVERHEAD};
-use kesbox_keystore::{Key, Keystore};
+use kesbox_keystore::{Key, KeyError, Keystore};
 use kesbox_policy::Operation;
 use zeroize::Zeroizing;
 
@@ -33,16 +33,28 @@ impl Exchange<'_> {
     }
 }
 
+/// A ciphertext that has been moved between two versions.
+pub struct Rewrapped {
+    pub from: u32,
+    pub to: u32,
+    pub ciphertext: Vec<u8>,
+}
+
+/// Some bytes, and the context that binds them.
+pub trait Items<'c>: ExactSizeIterator<Item = (&'c [u8], &'c [u8])> + Clone {}
+impl<'c, T: ExactSizeIterator<Item = (&'c [u8], &'c [u8])> + Clone> Items<'c> for T {}
+
 impl Pass<'_, op::KeyGenerate> {
-    /// Hands `take` a new data key and its ciphertext.
+    /// Hands `take` a new data key of `length` bytes, its ciphertext and the version's number.
     #[inline]
     pub async fn generate(
         self,
+        length: usize,
         context: &[u8],
-        take: impl FnMut(&[u8; DATA_KEY], &[u8]),
+        take: impl FnMut(&[u8], &[u8], u32),
     ) -> Result<()> {
-        ensure_decryptable(DATA_KEY, context)?;
-        self.encrypting(|key| key.generate_each([context].into_iter(), take)).await
+        ensure_decryptable(length, context)?;
+        self.encrypting(|key| key.generate_each(length, [context].into_iter(), take)).await
     }
 }
 
@@ -50,20 +62,34 @@ impl Pass<'_, op::KeyBulkGenerate> {
     pub async fn generate_each<'c>(
         self,
         contexts: impl ExactSizeIterator<Item = &'c [u8]> + Clone,
-        take: impl FnMut(&[u8; DATA_KEY], &[u8]),
+        take: impl FnMut(&[u8], &[u8], u32),
     ) -> Result<()> {
         contexts.clone().try_for_each(|context| ensure_decryptable(DATA_KEY, context))?;
-        self.encrypting(|key| key.generate_each(contexts, take)).await
+        self.encrypting(|key| key.generate_each(DATA_KEY, contexts, take)).await
     }
 }
 
 impl Pass<'_, op::KeyEncrypt> {
+    /// Hands `take` each ciphertext and the version's number.
     #[inline]
-    pub async fn encrypt(self, plaintext: &[u8], context: &[u8]) -> Result<Vec<u8>> {
-        ensure_decryptable(plaintext.len(), context)?;
+    pub async fn encrypt_each<'c>(
+        self,
+        items: impl Items<'c>,
+        mut take: impl FnMut(&[u8], u32),
+    ) -> Result<()> {
+        items
+            .clone()
+            .try_for_each(|(plaintext, context)| ensure_decryptable(plaintext.len(), context))?;
         let mut ciphertext = Vec::new();
-        self.encrypting(|key| key.seal(plaintext, context, &mut ciphertext)).await?;
-        Ok(ciphertext)
+        self.with_key(|key| {
+            for (plaintext, context) in items {
+                ciphertext.clear();
+                let version = key.seal(plaintext, context, &mut ciphertext);
+                self.exchange.used.only.set(Some(version));
+                take(&ciphertext, version);
+            }
+        })
+        .await
     }
 }
 
@@ -76,16 +102,36 @@ impl Pass<'_, op::KeyDecrypt> {
         self.exchange.used.only.set(Some(version));
         Ok(plaintext)
     }
+
+    /// For a door that learns from the body that there are many items, which a rule may forbid.
+    /// Hands `take` each plaintext and its version's number, or `None` for one that does not open.
+    pub async fn decrypt_any<'c>(
+        self,
+        items: impl Items<'c>,
+        mut take: impl FnMut(Option<(&[u8], u32)>),
+    ) -> Result<()> {
+        if let (refusal @ Err(_), grounds) = self.judge_as(Operation::KeyBulkDecrypt).await? {
+            self.exchange.conclude(refusal, grounds)?;
+        }
+        let take = |opened: Option<(&[u8], u32)>| {
+            take(opened);
+            Ok(())
+        };
+        self.open_each(items, take).await
+    }
 }
 
 impl Pass<'_, op::KeyBulkDecrypt> {
     /// Hands `take` the plaintext of each ciphertext and context, until one fails.
     pub async fn decrypt_each<'c>(
         self,
-        items: impl Iterator<Item = (&'c [u8], &'c [u8])>,
-        take: impl FnMut(&[u8]),
+        items: impl Items<'c>,
+        mut take: impl FnMut(&[u8]),
     ) -> Result<()> {
-        self.open_each(items, take).await
+        self.open_each(items, |opened| {
+            opened.map(|(plaintext, _)| take(plaintext)).ok_or(KeyError::NotAuthentic)
+        })
+        .await
     }
 }
 
@@ -94,26 +140,38 @@ impl Pass<'_, op::KeyHmac> {
     pub async fn hmac(self, message: &[u8]) -> Result<[u8; 32]> {
         Ok(self.with_key(|key| key.hmac(message)).await??)
     }
+
+    pub async fn hmac_each<'c>(
+        self,
+        mut messages: impl Iterator<Item = &'c [u8]>,
+        mut take: impl FnMut([u8; 32]),
+    ) -> Result<()> {
+        Ok(self
+            .with_key(|key| messages.try_for_each(|message| key.hmac(message).map(&mut take)))
+            .await??)
+    }
 }
 
 impl Pass<'_, op::KeyRewrap> {
+    /// Gives `None` for a ciphertext that does not open.
+    ///
     /// People rewrap in order to destroy the older version, so a cached key that may be behind the
     /// store will not do. One read of the store serves all the items.
-    pub async fn rewrap_each(self, items: &[(&[u8], &[u8])]) -> Result<Vec<Vec<u8>>> {
-        let mut plaintexts = Vec::new();
-        let keep = |plaintext: &[u8]| plaintexts.push(Zeroizing::new(plaintext.to_vec()));
-        self.open_each(items.iter().copied(), keep).await?;
-        let key = self.keys().await?.current_key(self.name).await?;
-        let seal = |(plaintext, (_, context)): (&Zeroizing<Vec<u8>>, &(_, &[u8]))| {
-            let mut ciphertext = Vec::new();
-            self.exchange.used.only.set(Some(key.seal(plaintext, context, &mut ciphertext)));
-            ciphertext
+    pub async fn rewrap_each<'c>(self, items: impl Items<'c>) -> Result<Vec<Option<Rewrapped>>> {
+        let mut opened = Vec::new();
+        let keep = |item: Option<(&[u8], u32)>| {
+            opened.push(item.map(|(plaintext, from)| (Zeroizing::new(plaintext.to_vec()), from)));
+            Ok(())
         };
-        Ok(plaintexts.iter().zip(items).map(seal).collect())
-    }
-
-    pub async fn rewrap(self, ciphertext: &[u8], context: &[u8]) -> Result<Vec<u8>> {
-        Ok(self.rewrap_each(&[(ciphertext, context)]).await?.concat())
+        self.open_each(items.clone(), keep).await?;
+        let key = self.keys().await?.current_key(self.name).await?;
+        let rewrapped = opened.into_iter().zip(items).map(|(opened, (_, context))| {
+            let ((plaintext, from), mut ciphertext) = (opened?, Vec::new());
+            let to = key.seal(&plaintext, context, &mut ciphertext);
+            self.exchange.used.only.set(Some(to));
+            Some(Rewrapped { from, to, ciphertext })
+        });
+        Ok(rewrapped.collect())
     }
 }
 
@@ -134,15 +192,17 @@ impl<'a, Op> Pass<'a, Op> {
 
     async fn open_each<'c>(
         &self,
-        items: impl Iterator<Item = (&'c [u8], &'c [u8])>,
-        mut take: impl FnMut(&[u8]),
+        items: impl Items<'c>,
+        mut take: impl FnMut(Option<(&[u8], u32)>) -> Result<(), KeyError>,
     ) -> Result<()> {
-        let note = |plaintext: &[u8], version| {
+        let note = |item: Option<(&[u8], u32)>| {
             let mut opened = self.exchange.used.opened.borrow_mut();
-            if let Err(place) = opened.binary_search(&version) {
+            if let Some((_, version)) = item
+                && let Err(place) = opened.binary_search(&version)
+            {
                 opened.insert(place, version);
             }
-            take(plaintext);
+            take(item)
         };
         Ok(self.keys().await?.decrypt_each(self.name, items, note).await?)
     }

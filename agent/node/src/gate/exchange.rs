@@ -55,6 +55,7 @@ pub struct Exchange<'a> {
     /// Takes the permit's place in the record.
     later: Cell<Option<Box<Grounds>>>,
     status: Cell<u16>,
+    door: Cell<Option<&'static str>>,
     pub(super) used: UsedVersions,
 }
 
@@ -111,6 +112,7 @@ impl Gate {
             is_permit_used: false.into(),
             later: None.into(),
             status: ABANDONED.into(),
+            door: None.into(),
             used: UsedVersions::default(),
         };
         let response = answer(&exchange).await;
@@ -123,6 +125,11 @@ impl<'a> Exchange<'a> {
     /// `None` if the path names no operation.
     pub fn request(&self) -> Option<Request<'a>> {
         self.request
+    }
+
+    /// Names the door in the audit record, for any door but KES's.
+    pub fn came_through(&self, door: &'static str) {
+        self.door.set(Some(door));
     }
 
     /// How much longer the request may take.
@@ -234,6 +241,7 @@ impl Drop for Exchange<'_> {
             time: SystemTime::now() - duration,
             client: &self.caller.for_audit,
             known: self.caller.identity.is_some_and(|identity| rules.knows(&identity)),
+            door: self.door.get(),
             method: self.method,
             path: self.path,
             status,

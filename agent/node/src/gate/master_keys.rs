@@ -32,6 +32,23 @@ impl Pass<'_, op::KeyCreate> {
         let create = async |keys: Keystore, name: String, by| keys.create(&name, by).await;
         self.change(Change::new(Action::KeyCreate), "created", always, create).await.map(drop)
     }
+
+    /// A key that was there is described only to a caller who may describe it.
+    pub async fn create_unless_there(self, cipher: Cipher) -> Result<Option<Described>> {
+        let create =
+            async move |keys: Keystore, name: String, by| keys.create_for(cipher, &name, by).await;
+        let key = match self.change(Change::new(Action::KeyCreate), "created", always, create).await
+        {
+            Err(Failure::Key(KeyError::AlreadyExists)) => {
+                if self.judge_as(Operation::KeyDescribe).await?.0.is_err() {
+                    return Ok(None);
+                }
+                self.keys().await?.describe(self.name).await?
+            }
+            created => created?,
+        };
+        Ok(Some(self.described(key)))
+    }
 }
 
 impl Pass<'_, op::KeyImport> {

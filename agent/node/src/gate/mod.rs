@@ -63,8 +63,9 @@ mod pass;
 mod rule_changes;
 mod views;
 
+pub use data_keys::{Items, Rewrapped};
 pub use exchange::{Caller, Exchange, Gate};
-pub use kesbox_keystore::crypto::Cipher;
+pub use kesbox_keystore::crypto::{Cipher, DATA_KEY};
 pub use kesbox_keystore::{KeyError, KeyInfo, StoreError, VersionInfo};
 pub use master_keys::{Described, UsedVersion};
 pub use pass::{Allowed, Pass, op};

@@ -3,11 +3,12 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use kesbox_policy::{Identity, Operation, Request};
+use kesbox_policy::{Identity, Operation, Rates, Request};
 
 use super::exchange::Exchange;
 use crate::Node;
 use crate::failure::{Failure, Result};
+use crate::verdict::Grounds;
 
 /// Lets its holder perform `Op` once, on the name that was judged and will be recorded.
 #[must_use]
@@ -90,6 +91,13 @@ impl<'a, Op> Pass<'a, Op> {
 
     pub(super) fn node(&self) -> &'a Arc<Node> {
         &self.exchange.gate.node
+    }
+
+    /// What the rules say of another operation on the same name.
+    pub(super) async fn judge_as(&self, operation: Operation) -> Result<(Result<Rates>, Grounds)> {
+        let path = [operation.path(), self.name].concat();
+        let request = Request::parse(&path).ok_or(Failure::Prohibited)?;
+        Ok(self.node().judge(&self.identity()?, &request, 0).await)
     }
 
     /// Runs a change to its end even if the client leaves.

@@ -80,8 +80,8 @@ pub struct KeyInfo {
     pub current: VersionInfo,
     /// The deleted versions of an earlier key of this name, if none of that key's is live.
     pub displaced: Vec<u32>,
-    /// How many versions are live.
-    pub versions: usize,
+    /// The number and date of each live version, oldest first.
+    pub live: Vec<(u32, Option<Timestamp>)>,
 }
 
 impl Record {
@@ -149,7 +149,7 @@ impl Record {
             created_by: first.created_by.clone(),
             current: current.clone(),
             displaced: displaced.map(|(info, _)| info.number).collect(),
-            versions: self.live().count(),
+            live: live().map(|info| (info.number, info.created_at)).collect(),
         })
     }
 

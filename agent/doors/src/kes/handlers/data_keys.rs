@@ -1,6 +1,6 @@
 //! The busy routes.
 
-use kesbox_node::gate::{Pass, op};
+use kesbox_node::gate::{DATA_KEY, Failure, KeyError, Pass, Rewrapped, op};
 
 use crate::kes::call::Call;
 use crate::kes::error::{ApiError, Result};
@@ -10,8 +10,10 @@ use crate::kes::reply::{self, BinaryArray};
 pub(super) async fn generate(pass: Pass<'_, op::KeyGenerate>, call: &mut Call<'_>) -> Result {
     let [Binary(context)] = object(&call.read_optional_body().await?, ["context"])?;
     let mut json = Vec::new();
-    pass.generate(&context, |key, sealed| json = reply::binary_json(&data_key(key, sealed)))
-        .await?;
+    pass.generate(DATA_KEY, &context, |key, sealed, _| {
+        json = reply::binary_json(&data_key(key, sealed))
+    })
+    .await?;
     Ok(reply::typed(reply::JSON, json))
 }
 
@@ -23,7 +25,10 @@ pub(super) async fn decrypt(pass: Pass<'_, op::KeyDecrypt>, call: &mut Call<'_>)
 pub(super) async fn encrypt(pass: Pass<'_, op::KeyEncrypt>, call: &mut Call<'_>) -> Result {
     let [Binary(plaintext), Binary(context)] =
         object(&call.read_body().await?, ["plaintext", "context"])?;
-    Ok(reply::binary(&[("ciphertext", &pass.encrypt(&plaintext, &context).await?)]))
+    let mut json = Vec::new();
+    let take = |sealed: &[u8], _| json = reply::binary_json(&[("ciphertext", sealed)]);
+    pass.encrypt_each([(&plaintext[..], &context[..])].into_iter(), take).await?;
+    Ok(reply::typed(reply::JSON, json))
 }
 
 pub(super) async fn hmac(pass: Pass<'_, op::KeyHmac>, call: &mut Call<'_>) -> Result {
@@ -33,13 +38,19 @@ pub(super) async fn hmac(pass: Pass<'_, op::KeyHmac>, call: &mut Call<'_>) -> Re
 
 pub(super) async fn rewrap(pass: Pass<'_, op::KeyRewrap>, call: &mut Call<'_>) -> Result {
     let body = call.read_body().await?;
-    if !body.trim_ascii_start().starts_with(b"[") {
-        let [Binary(ciphertext), Binary(context)] = object(&body, SEALED)?;
-        return Ok(reply::binary(&[("ciphertext", &pass.rewrap(&ciphertext, &context).await?)]));
-    }
-    let items = array(&body, SEALED, "too many ciphertexts")?;
+    let is_bulk = body.trim_ascii_start().starts_with(b"[");
+    let items = if is_bulk {
+        array(&body, SEALED, "too many ciphertexts")?
+    } else {
+        vec![object(&body, SEALED)?]
+    };
+    let rewrapped: Option<Vec<_>> =
+        pass.rewrap_each(items.iter().map(pair)).await?.into_iter().collect();
     let mut replies = BinaryArray::new();
-    for ciphertext in pass.rewrap_each(&Vec::from_iter(items.iter().map(pair))).await? {
+    for Rewrapped { ciphertext, .. } in rewrapped.ok_or(Failure::Key(KeyError::NotAuthentic))? {
+        if !is_bulk {
+            return Ok(reply::binary(&[("ciphertext", &ciphertext)]));
+        }
         replies.push(&[("ciphertext", &ciphertext)]);
     }
     Ok(replies.finish())
@@ -52,7 +63,7 @@ pub(super) async fn generate_each(
     let items = array(&call.read_body().await?, ["context"], "too many contexts")?;
     call.body.make_room(items.len() * DATA_KEY_JSON).await;
     let (contexts, mut replies) = (items.iter().map(|[context]| &*context.0), BinaryArray::new());
-    pass.generate_each(contexts, |key, sealed| replies.push(&data_key(key, sealed))).await?;
+    pass.generate_each(contexts, |key, sealed, _| replies.push(&data_key(key, sealed))).await?;
     Ok(replies.finish())
 }
 

@@ -1,0 +1,145 @@
+//! Vault's Transit API.
+
+mod batch;
+mod data_keys;
+#[doc(hidden)] // Public for tests/fuzz, like the next two.
+pub mod fields;
+#[doc(hidden)]
+pub mod items;
+mod keys;
+mod reply;
+#[doc(hidden)]
+pub mod route;
+mod system;
+
+use std::pin::pin;
+
+use axum::response::Response;
+use http::StatusCode;
+use http::request::Parts;
+use kesbox_node::gate::{Allowed, Exchange, Failure};
+use kesbox_node::routes;
+use kesbox_policy::{Operation, Request};
+
+use self::fields::Fields;
+use self::reply::{Error, Result};
+use self::route::{NoRoute, Route};
+use crate::codec;
+use crate::transport::{BodyError, Connection, RequestBody};
+
+const DOOR: &str = "transit";
+/// Paths under this may hold a token.
+const AUTH: &str = "/v1/auth/";
+
+/// Gives `None` for a request that is not this door's. Vault's clients can read only JSON, so the
+/// door also takes their requests for paths that nobody serves.
+pub(crate) fn claim<'a>(
+    connection: &Connection,
+    head: &Parts,
+    path: &'a str,
+) -> Option<std::result::Result<(Route<'a>, &'a str), NoRoute>> {
+    connection.core.gate.node().with_transit_mounts(|mounts| {
+        let found = route::find(&head.method, path, head.uri.query().unwrap_or_default(), mounts);
+        let is_for_vault = || {
+            route::under_mount(path, mounts).is_some()
+                || ["/v1/sys/", AUTH].iter().any(|prefix| path.starts_with(prefix))
+                || (["x-vault-request", "x-vault-token"]
+                    .iter()
+                    .any(|name| head.headers.contains_key(*name))
+                    && Request::parse(path).is_none())
+        };
+        (!mounts.is_empty() && (found.is_ok() || is_for_vault())).then_some(found)
+    })
+}
+
+pub(crate) async fn respond(
+    connection: &Connection,
+    head: &Parts,
+    path: &str,
+    found: std::result::Result<(Route<'_>, &str), NoRoute>,
+    body: &mut RequestBody,
+) -> Response {
+    let judged = match found {
+        Ok((route, name)) => route.path(name),
+        Err(_) if path.starts_with(AUTH) => AUTH.into(),
+        Err(_) => path.into(),
+    };
+    let answer = async |exchange: &Exchange| {
+        exchange.came_through(DOOR);
+        let route = match found {
+            Ok((route, _)) => route,
+            Err(why) => return why.into(),
+        };
+        let outcome =
+            codec::within_its_time(exchange, pin!(handle(exchange, route, head, body))).await;
+        let late = || Err(Error::Door(StatusCode::GATEWAY_TIMEOUT, "request timed out".into()));
+        outcome.unwrap_or_else(late).unwrap_or_else(|error| {
+            let (status, message, cause) = error.explain(route);
+            if let Some(cause) = cause {
+                exchange.log_error(format_args!("{message}: {cause}"));
+            }
+            reply::error(status, &message)
+        })
+    };
+    connection.core.gate.serve(&connection.caller, head.method.as_str(), &judged, answer).await
+}
+
+async fn handle(
+    exchange: &Exchange<'_>,
+    route: Route<'_>,
+    head: &Parts,
+    body: &mut RequestBody,
+) -> Result {
+    let allowed = exchange.allow().await?;
+    refuse_headers(head)?;
+    body.make_room(codec::room_for_reply(route.operation())).await;
+    let limit = routes::route(Operation::KeyDecrypt).max_body;
+    let json = body.read(head, limit).await.map_err(|error| match error {
+        BodyError::BrokenOff => Error::from("failed to parse JSON input: it was broken off"),
+        BodyError::TooLong => Error::Door(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the request is over the limit of {limit} bytes").into(),
+        ),
+    })?;
+    let fields = Fields::parse(&json)?;
+    // All that wait are boxed but the busiest, so that this future stays small.
+    match (allowed, route) {
+        (Allowed::KeyEncrypt(pass), _) => data_keys::encrypt(pass, fields).await,
+        (Allowed::KeyDecrypt(pass), _) => data_keys::decrypt(exchange, pass, fields).await,
+        (Allowed::KeyGenerate(pass), Route::DataKey { shows_plaintext }) => {
+            data_keys::generate(pass, fields, shows_plaintext).await
+        }
+        (Allowed::KeyHmac(pass), Route::Hmac(algorithm)) => {
+            data_keys::hmac(pass, fields, algorithm).await
+        }
+        (Allowed::KeyRewrap(pass), _) => Box::pin(data_keys::rewrap(pass, fields)).await,
+        (Allowed::KeyCreate(pass), _) => Box::pin(keys::create(pass, fields)).await,
+        (Allowed::KeyDescribe(pass), Route::Configure) => {
+            Box::pin(keys::configure(pass, fields)).await
+        }
+        (Allowed::KeyDescribe(pass), _) => Box::pin(keys::read(pass, fields)).await,
+        (Allowed::KeyRotate(pass), _) => Box::pin(keys::rotate(pass, fields)).await,
+        (Allowed::KeyDelete(pass), _) => {
+            Ok(Box::pin(pass.delete()).await.map(|()| reply::no_content())?)
+        }
+        (Allowed::KeyList(pass), _) => Box::pin(keys::list(pass)).await,
+        (Allowed::Version(_), _) => Ok(system::about(route)),
+        (Allowed::Ready(pass), _) => Box::pin(system::health(pass)).await,
+        (Allowed::IdentitySelf(pass), _) => system::token(pass, route),
+        // No route of this door maps onto any other operation.
+        _ => Err(Failure::Prohibited.into()),
+    }
+}
+
+/// A caller who sets these expects another key, or a reply that hides its plaintext.
+fn refuse_headers(head: &Parts) -> Result<()> {
+    for (name, value) in &head.headers {
+        match (name.as_str(), value.as_bytes()) {
+            (_, b"") | ("x-vault-namespace", b"root" | b"root/" | b"/") => {}
+            ("x-vault-namespace", _) => return Err("namespaces are not supported here".into()),
+            ("x-vault-wrap-ttl", _) => return Err("response wrapping is not supported here".into()),
+            _ => {}
+        }
+    }
+    Ok(())
+}
