@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use kesbox_base::console::{self, Console};
-use kesbox_doors::Cores;
 use kesbox_node::reload::Reloader;
 use kesbox_node::{Node, VERSION, background};
 use sd_notify::NotifyState;
@@ -37,7 +36,7 @@ async fn serve(path: &Path, flags: Overrides, on_listening: impl FnOnce(SocketAd
     let listener =
         listen(config.address).with_context(|| format!("cannot listen on {}", config.address))?;
     let address = listener.local_addr()?;
-    let cores = Cores::start(&node)?;
+    let cores = kesbox_doors::start(&node)?;
     let following = background::follow_rules(&node);
     background::apply(&node, &config).await;
 

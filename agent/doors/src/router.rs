@@ -5,30 +5,36 @@ use http::StatusCode;
 use http::request::Parts;
 use percent_encoding::percent_decode_str;
 
-use crate::transport::{Connection, RequestBody};
+use crate::transport::{Connection, RequestBody, Service};
 use crate::{kes, transit};
 
-pub(crate) async fn respond(
-    connection: &Connection,
-    head: &Parts,
-    body: &mut RequestBody,
-) -> Response {
-    connection.was_used.set(true);
-    let raw = head.uri.path();
-    let path =
-        if raw.contains('%') { percent_decode_str(raw).decode_utf8_lossy() } else { raw.into() };
-    // No mount may lie there, which spares KES's busy routes a look at the settings.
-    if !path.starts_with("/v1/key/")
-        && let Some(found) = transit::claim(connection, head, &path)
-    {
-        // Boxed, so that it does not make every request's future larger.
-        return Box::pin(transit::respond(connection, head, &path, found, body)).await;
-    }
-    kes::dispatch::respond(connection, head, &path, body).await
-}
+pub(crate) struct Router;
 
-/// Accounts for a request that the HTTP library refused before its method and path were known.
-pub(crate) async fn record_unreadable(connection: &Connection, status: StatusCode) {
-    connection.was_used.set(true);
-    connection.core.gate.serve(&connection.caller, "", "", async |_| status.into_response()).await;
+impl Service for Router {
+    async fn respond(connection: &Connection, head: &Parts, body: &mut RequestBody) -> Response {
+        connection.was_used.set(true);
+        let raw = head.uri.path();
+        let path = if raw.contains('%') {
+            percent_decode_str(raw).decode_utf8_lossy()
+        } else {
+            raw.into()
+        };
+        // No mount may lie there, which spares KES's busy routes a look at the settings.
+        if !path.starts_with("/v1/key/")
+            && let Some(found) = transit::claim(connection, head, &path)
+        {
+            // Boxed, so that it does not make every request's future larger.
+            return Box::pin(transit::respond(connection, head, &path, found, body)).await;
+        }
+        kes::dispatch::respond(connection, head, &path, body).await
+    }
+
+    async fn record_unreadable(connection: &Connection, status: StatusCode) {
+        connection.was_used.set(true);
+        connection
+            .core
+            .gate
+            .serve(&connection.caller, "", "", async |_| status.into_response())
+            .await;
+    }
 }

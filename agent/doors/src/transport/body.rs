@@ -12,7 +12,7 @@ use http::request::Parts;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
 
-use super::Connection;
+use super::connection::Connection;
 use super::meter::Held;
 use super::room::{LONG, Room};
 
@@ -40,15 +40,6 @@ pub(super) enum Source {
 pub(crate) enum BodyError {
     TooLong,
     BrokenOff,
-}
-
-/// A connection's long bodies, from which HTTP/2's windows are set.
-#[derive(Default)]
-pub(super) struct LongBodies {
-    pub(super) being_read: Cell<usize>,
-    pub(super) waiting: Cell<usize>,
-    /// What the waiting ones have taken of the connection's window.
-    pub(super) withheld: Cell<usize>,
 }
 
 /// Adds to a count for as long as it lives.

@@ -1,6 +1,5 @@
 //! One single-threaded runtime for each core. A connection stays on the core that it is given.
 
-use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -12,22 +11,11 @@ use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
 use super::admission::Admission;
-use super::connection;
-use super::fair_limit::Seat;
+use super::connection::Core;
+use super::life::{self, Arrival};
+use super::service::Service;
 use kesbox_node::Node;
 use kesbox_node::gate::Gate;
-
-/// What the connections of one core share.
-pub(crate) struct Core {
-    pub(crate) gate: Gate,
-    pub(crate) admission: Arc<Admission>,
-}
-
-pub(super) struct Arrival {
-    pub(super) tcp: std::net::TcpStream,
-    pub(super) address: SocketAddr,
-    pub(super) seat: Seat<IpAddr>,
-}
 
 pub struct Cores {
     admission: Arc<Admission>,
@@ -41,7 +29,7 @@ struct CoreThread {
 }
 
 impl Cores {
-    pub fn start(node: &Arc<Node>) -> std::io::Result<Self> {
+    pub(crate) fn start<S: Service>(node: &Arc<Node>) -> std::io::Result<Self> {
         let admission = Arc::new(Admission::new()?);
         let threads = Gate::all_of(node).into_iter().map(|gate| {
             let core = Core { gate, admission: admission.clone() };
@@ -49,7 +37,7 @@ impl Cores {
             let connections = TaskTracker::new();
             let tracked = connections.clone();
             let builder = std::thread::Builder::new().name("kesbox-core".into());
-            let thread = builder.spawn(move || run(core, queue, tracked))?;
+            let thread = builder.spawn(move || run::<S>(core, queue, tracked))?;
             Ok(CoreThread { arrivals, connections, thread })
         });
         Ok(Self { threads: threads.collect::<std::io::Result<_>>()?, admission })
@@ -89,12 +77,12 @@ impl CoreThread {
     }
 }
 
-fn run(core: Core, mut queue: mpsc::Receiver<Arrival>, connections: TaskTracker) {
+fn run<S: Service>(core: Core, mut queue: mpsc::Receiver<Arrival>, connections: TaskTracker) {
     let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default());
     runtime.expect("descriptors are reserved for the runtimes").block_on(async {
         let core = Rc::new(core);
         while let Some(arrival) = queue.recv().await {
-            connections.spawn_local(connection::serve(core.clone(), arrival));
+            connections.spawn_local(life::serve::<S>(core.clone(), arrival));
         }
         connections.close();
         connections.wait().await;

@@ -16,17 +16,16 @@ use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
 use super::body::Source;
-use super::connection::close_after_reply;
 use super::meter::{Meter, Unsent};
 use super::room::Room;
-use super::socket::Socket;
+use super::service::Service;
+use super::socket::{Socket, close_after_reply};
 use super::{Connection, HEADER_LIMIT, RequestBody, repoll};
-use crate::router;
 
 /// hyper keeps its buffer while the connection is open, and would let it grow to 400 KiB.
 const BUFFER: usize = 64 << 10;
 
-pub(super) async fn serve(
+pub(super) async fn serve<S: Service>(
     connection: Rc<Connection>,
     mut stream: TlsStream<Socket>,
     closing: oneshot::Receiver<()>,
@@ -36,7 +35,7 @@ pub(super) async fn serve(
         let (head, body) = request.into_parts();
         let mut body = RequestBody::new(connection, Source::Http1(body));
         async move {
-            let mut response = router::respond(connection, &head, &mut body).await;
+            let mut response = S::respond(connection, &head, &mut body).await;
             body.skip(&head).await;
             if body.is_abandoned() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -65,7 +64,7 @@ pub(super) async fn serve(
             biased;
             outcome = repoll::eagerly(http.as_mut()) => {
                 if let Some(status) = outcome.err().and_then(|error| refusal(&error)) {
-                    router::record_unreadable(connection, status).await;
+                    S::record_unreadable(connection, status).await;
                 }
             }
             _ = closing => {

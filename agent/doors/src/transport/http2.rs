@@ -21,10 +21,10 @@ use tokio_rustls::server::TlsStream;
 
 use super::body::Source;
 use super::meter::Unsent;
+use super::service::Service;
 use super::socket::Socket;
 use super::windows::Windows;
 use super::{Connection, HEADER_LIMIT, RequestBody};
-use crate::router;
 
 const STREAMS: u32 = 1024;
 const STRANGERS_STREAMS: u32 = 100;
@@ -35,7 +35,7 @@ const HEADER_BYTES: usize = 128;
 /// How long a reply that overtook its request has before the stream is reset.
 const HEAD_START: Duration = Duration::from_secs(1);
 
-pub(super) async fn serve(
+pub(super) async fn serve<S: Service>(
     connection: Rc<Connection>,
     stream: TlsStream<Socket>,
     closing: oneshot::Receiver<()>,
@@ -66,7 +66,7 @@ pub(super) async fn serve(
             let Some(Ok((request, mut reply))) = accepted else { return Poll::Ready(()) };
             // A stream that the client has reset no longer counts for h2, but its work goes on.
             if exchanges.len() < 2 * streams as usize && !connection.is_distrusted.get() {
-                exchanges.push(exchange(&connection, request, reply));
+                exchanges.push(exchange::<S>(&connection, request, reply));
             } else {
                 reply.send_reset(Reason::REFUSED_STREAM);
             }
@@ -88,7 +88,7 @@ pub(super) async fn serve(
     .await;
 }
 
-fn exchange(
+fn exchange<S: Service>(
     connection: &Rc<Connection>,
     request: Request<RecvStream>,
     mut reply: SendResponse<Unsent>,
@@ -97,7 +97,7 @@ fn exchange(
     let mut body = RequestBody::new(connection, Source::Http2(body));
     let mut held = connection.meter.hold(weight_of(&head));
     async move {
-        let response = router::respond(connection, &head, &mut body).await;
+        let response = S::respond(connection, &head, &mut body).await;
         let unsent = connection.meter.hold(response.body().size_hint().lower() as usize);
         body.skip(&head).await;
         let rest = send(response, &head.method, &mut reply, |bytes| {

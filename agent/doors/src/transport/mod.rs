@@ -9,9 +9,11 @@ mod fair_limit;
 mod http1;
 mod http2;
 mod ledger;
+mod life;
 mod meter;
 mod repoll;
 mod room;
+mod service;
 mod socket;
 mod windows;
 
@@ -19,6 +21,7 @@ pub(super) use body::{BodyError, RequestBody};
 pub(super) use connection::Connection;
 pub use cores::Cores;
 pub use fair_limit::FairLimit;
+pub(super) use service::Service;
 
 /// The most bytes of request line and headers.
 const HEADER_LIMIT: usize = 16 * 1024;

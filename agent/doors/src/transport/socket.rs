@@ -7,11 +7,13 @@ use std::io::{IoSlice, Result};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::task::coop;
+use tokio::time::timeout;
 use tokio_util::io::poll_read_buf;
 
 use super::meter::{Meter, Waiting};
@@ -124,4 +126,11 @@ impl AsyncWrite for Socket {
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
         Pin::new(&mut self.tcp).poll_shutdown(context)
     }
+}
+
+/// Closing with input unread resets the connection, which can destroy the reply on its way.
+pub(super) async fn close_after_reply(tcp: &mut TcpStream) {
+    let _ = tcp.shutdown().await;
+    let (mut unread, mut sink) = (tcp.take(16 << 20), tokio::io::sink());
+    let _ = timeout(Duration::from_secs(1), tokio::io::copy(&mut unread, &mut sink)).await;
 }

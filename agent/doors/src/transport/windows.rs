@@ -4,7 +4,7 @@
 
 use tokio_rustls::server::TlsStream;
 
-use super::body::LongBodies;
+use super::connection::LongBodies;
 use super::meter::Unsent;
 use super::room::LONG;
 use super::socket::Socket;
