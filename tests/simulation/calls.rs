@@ -21,6 +21,7 @@ pub enum Ask {
     Import(String),
     Rewrap(String, DataKey),
     Rotate(String),
+    RotateHmac(String),
     Retire(String, u32),
     Delete(String),
     Restore(String),
@@ -155,6 +156,9 @@ impl Event {
             (Allowed::KeyRotate(pass), _) => {
                 return Ok(Answer::Current(pass.rotate().await?.key.current.number));
             }
+            (Allowed::KeyRotateHmac(pass), _) => {
+                return Ok(Answer::Current(pass.rotate().await?.key.current.number));
+            }
             (Allowed::KeyRetire(pass), Ask::Retire(_, number)) => {
                 drop(pass.retire(&[number.to_string()]).await?)
             }
@@ -203,6 +207,7 @@ impl Ask {
             Self::Import(name) => (Operation::KeyImport, name),
             Self::Rotate(name) => (Operation::KeyRotate, name),
             Self::Rewrap(name, _) => (Operation::KeyRewrap, name),
+            Self::RotateHmac(name) => (Operation::KeyRotateHmac, name),
             Self::Retire(name, _) => (Operation::KeyRetire, name),
             Self::Delete(name) => (Operation::KeyDelete, name),
             Self::Restore(name) => (Operation::KeyRestore, name),

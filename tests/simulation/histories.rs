@@ -38,7 +38,7 @@ fn random_histories_break_no_invariant() {
 #[test]
 fn they_find_each_kind_of_stale_allow_when_the_gate_ignores_the_lease() {
     let mut missing = BTreeSet::from([Breach::StaleRules, Breach::StaleBlock, Breach::StaleKey]);
-    for seed in 0..16 {
+    for seed in 0..64 {
         for (breach, _) in History::run(seed, Duration::from_hours(1000)) {
             missing.remove(&breach);
         }
@@ -124,7 +124,15 @@ impl History {
 
     fn change_key(&mut self) {
         let (node, name, who) = (self.node(), self.key(), self.one_of(&[ADMIN, ADMIN, APPS[0]]));
-        let asks = [Ask::Create, Ask::Import, Ask::Rotate, Ask::Delete, Ask::Restore, Ask::Restore];
+        let asks = [
+            Ask::Create,
+            Ask::Import,
+            Ask::Rotate,
+            Ask::RotateHmac,
+            Ask::Delete,
+            Ask::Restore,
+            Ask::Restore,
+        ];
         if self.random.random_ratio(1, 6) {
             return self.purge(node, name);
         }
@@ -211,7 +219,11 @@ impl History {
     fn sleep_through_a_change(&mut self) {
         let (sleeper, count) = (self.node(), self.world.machines.len());
         self.world.machines[sleeper].is_paused = true;
-        let ask = if self.random.random() { Ask::Delete(self.key()) } else { self.rule_change() };
+        let ask = match self.random.random_range(0..3) {
+            0 => Ask::Delete(self.key()),
+            1 => Ask::Block(self.one_of(&APPS)),
+            _ => self.rule_change(),
+        };
         self.wait_for((sleeper + 1) % count, ask);
         self.world.pass(LEASE + SECOND);
         self.traffic();
