@@ -7,7 +7,7 @@ use kesbox_audit::{Action, Change};
 use kesbox_base::files::{self, Access};
 use kesbox_base::inert::Inert;
 use kesbox_keystore::KeyError;
-use kesbox_keystore::recovery::{Custodian, Kit, RecoveryInfo, RecoveryKey, Sealer};
+use kesbox_keystore::recovery::{Custodian, Kit, Purpose, RecoveryInfo, RecoveryKey, Sealer};
 
 use crate::{Output, Session, store};
 
@@ -17,6 +17,7 @@ pub struct Appointment {
     /// What the operator calls each of them.
     pub names: Vec<String>,
     pub threshold: u8,
+    pub purpose: Purpose,
     /// Where their encrypted shares are written.
     pub folder: PathBuf,
 }
@@ -60,11 +61,8 @@ pub fn replace(
 impl Appointment {
     /// Makes the recovery key. Its shares are on the disk when this returns.
     pub(crate) fn issue(&self, replaces: Option<&RecoveryKey>, out: &dyn Output) -> Result<Sealer> {
-        let Self { custodians, names, threshold, folder } = self;
-        let Kit { sealer, shares } = match replaces {
-            Some(key) => key.successor(custodians, *threshold)?,
-            None => Kit::new(custodians, *threshold)?,
-        };
+        let Self { custodians, names, threshold, purpose, folder } = self;
+        let Kit { sealer, shares } = Kit::issue(custodians, *threshold, purpose, replaces)?;
         files::create_private_folder(folder)?;
         for share in &shares {
             files::write(&folder.join(&share.name), share.text.as_bytes(), Access::Owner)?;

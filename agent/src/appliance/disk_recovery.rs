@@ -7,12 +7,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use kesbox_keystore::recovery::{Kit, RecoveryInfo, RecoveryKey};
+use kesbox_keystore::recovery::{Kit, Purpose, RecoveryInfo, RecoveryKey};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::settings::Recovery;
-
+use super::settings::{Recovery, Settings};
 use super::{CONTROL_STATE, disk, stored};
 use crate::files::{self, Access};
 
@@ -27,6 +26,9 @@ pub struct SealedDiskKey {
     #[serde(with = "hex")]
     seal: Vec<u8>,
     pub shares: BTreeMap<String, String>,
+    /// What the shares say that they open. Those of the first release say nothing, and are replaced.
+    #[serde(default)]
+    purpose: Option<Purpose>,
 }
 
 impl SealedDiskKey {
@@ -45,36 +47,43 @@ impl SealedDiskKey {
         Ok(nix::unistd::syncfs(std::fs::File::open(PUBLIC_COPY)?)?)
     }
 
-    fn is_for(&self, recovery: &Recovery) -> bool {
-        self.info.threshold() == recovery.threshold
+    fn is_for(&self, recovery: &Recovery, purpose: &Purpose) -> bool {
+        self.purpose.as_ref() == Some(purpose)
+            && self.info.threshold() == recovery.threshold
             && self.info.custodians().eq(recovery.custodians.iter().map(ToString::to_string))
     }
 }
 
-/// Sees to it that these custodians, and only they, hold a key that nobody has seen.
+/// Sees to it that the custodians in these settings, and only they, hold a key that nobody has seen.
 ///
 /// Our own copy is removed first and written last, so an interrupted change is made again.
-pub(super) fn entrust(recovery: Option<&Recovery>) -> Result<()> {
+pub(super) fn entrust(Settings { sheet, content, .. }: &Settings) -> Result<()> {
+    let purpose =
+        Purpose::ApplianceDisk { fleet: sheet.fleet.clone(), appliance: content.name.clone() };
     let own_copy = Path::new(CONTROL_STATE).join("disk-recovery.json");
     let issued: Option<SealedDiskKey> = stored::read(&own_copy)?;
-    match (recovery, issued) {
+    match (&sheet.recovery, issued) {
         (None, None) => Ok(()),
         (None, Some(_)) => {
             disk::revoke_recovery_key()?;
             [PUBLIC_COPY.as_ref(), &*own_copy].into_iter().try_for_each(remove)
         }
-        (Some(recovery), Some(issued)) if issued.is_for(recovery) && !std::fs::exists(USED)? => {
+        (Some(recovery), Some(issued))
+            if issued.is_for(recovery, &purpose) && !std::fs::exists(USED)? =>
+        {
             let is_intact =
                 SealedDiskKey::published().is_ok_and(|copy| copy.as_ref() == Some(&issued));
             if is_intact { Ok(()) } else { issued.publish() }
         }
         (Some(recovery), _) => {
-            let Kit { sealer, shares } = Kit::new(&recovery.custodians, recovery.threshold)?;
+            let Kit { sealer, shares } =
+                Kit::issue(&recovery.custodians, recovery.threshold, &purpose, None)?;
             remove(&own_copy)?;
             let issued = SealedDiskKey {
                 info: sealer.info().clone(),
                 seal: sealer.seal(disk::issue_recovery_key()?.as_bytes(), BINDING),
                 shares: shares.into_iter().map(|share| (share.name, share.text)).collect(),
+                purpose: Some(purpose),
             };
             issued.publish()?;
             remove(USED.as_ref())?;

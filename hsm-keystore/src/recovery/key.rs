@@ -8,7 +8,8 @@ use zeroize::Zeroizing;
 use super::info::Holder;
 use super::seal::Root;
 use super::{
-    Custodian, Fingerprint, MAX_CUSTODIANS, RecoveryError, RecoveryInfo, Sealer, Share, ShareFile,
+    Custodian, Fingerprint, MAX_CUSTODIANS, Purpose, RecoveryError, RecoveryInfo, Sealer, Share,
+    ShareFile,
 };
 use crate::crypto::{kernel, random};
 
@@ -29,15 +30,18 @@ pub struct RecoveryKey {
 const PREDECESSORS_BINDING: &[u8] = b"kesbox recovery predecessors";
 
 impl Kit {
-    /// Makes a recovery key that any `threshold` of the custodians can put together.
+    /// A store's first recovery key.
     pub fn new(custodians: &[Custodian], threshold: u8) -> Result<Self, RecoveryError> {
-        Self::issue(custodians, threshold, &[])
+        Self::issue(custodians, threshold, &Purpose::Store, None)
     }
 
-    fn issue(
+    /// Makes a recovery key that any `threshold` of the custodians can put together. Its shares
+    /// also open what was sealed to the key that it `replaces`, whose shares open nothing new.
+    pub fn issue(
         custodians: &[Custodian],
         threshold: u8,
-        predecessors: &[Root],
+        purpose: &Purpose,
+        replaces: Option<&RecoveryKey>,
     ) -> Result<Self, RecoveryError> {
         check_custodians(custodians, threshold)?;
         let root = Root::new(&Zeroizing::new(random()));
@@ -48,13 +52,14 @@ impl Kit {
         for (custodian, point) in
             custodians.iter().zip(sharks.dealer_rng(&*root.bytes, &mut kernel))
         {
-            let share = Share::from_point(fingerprint, &point);
+            let share = Share::from_point(fingerprint, &point, purpose.clone());
             shares.push(share.encrypt(custodian)?);
             holders
                 .push(Holder { public_key: custodian.to_string(), share_digest: share.digest() });
         }
 
-        let predecessors: Vec<&[u8]> = predecessors.iter().map(|root| &root.bytes[..]).collect();
+        let predecessors = replaces.iter().flat_map(|key| &key.roots);
+        let predecessors: Vec<&[u8]> = predecessors.map(|root| &root.bytes[..]).collect();
         let predecessors = root.seal(&Zeroizing::new(predecessors.concat()), PREDECESSORS_BINDING);
         let secret = &root.sealing_secret;
         let info = RecoveryInfo::new(root.public_key, threshold, holders, predecessors, secret);
@@ -92,12 +97,6 @@ impl RecoveryKey {
 
     pub fn sealer(&self) -> &Sealer {
         &self.sealer
-    }
-
-    /// Makes the key that takes over from this one. Its shares open old and new seals alike,
-    /// and this key's shares open nothing that is sealed to it.
-    pub fn successor(&self, custodians: &[Custodian], threshold: u8) -> Result<Kit, RecoveryError> {
-        Kit::issue(custodians, threshold, &self.roots)
     }
 }
 

@@ -15,7 +15,7 @@ pub use custodian::{Custodian, PrivateKey};
 pub use info::{Fingerprint, RecoveryInfo};
 pub use key::{Kit, RecoveryKey};
 pub use seal::Sealer;
-pub use share::{Share, ShareFile};
+pub use share::{Purpose, Share, ShareFile};
 
 /// The version of shares, seals and [`RecoveryInfo`] that this release writes.
 const FORMAT: u8 = 1;

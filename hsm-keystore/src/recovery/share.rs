@@ -1,5 +1,7 @@
 //! One custodian's part of a recovery key: a line of JSON inside an age file.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zeroize::{Zeroize, ZeroizeOnDrop, Zeroizing};
@@ -19,6 +21,19 @@ pub struct Share {
     number: u8,
     #[serde(with = "hex")]
     value: [u8; 32],
+    /// The first release's shares have none.
+    #[zeroize(skip)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    purpose: Option<Purpose>,
+}
+
+/// What a share opens. It lies beside the value, so only someone who knows that can misstate it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "opens", rename_all = "kebab-case")]
+pub enum Purpose {
+    Store,
+    ApplianceStore { fleet: String },
+    ApplianceDisk { fleet: String, appliance: String },
 }
 
 /// An encrypted share, to be written out and handed to its custodian.
@@ -30,6 +45,9 @@ pub struct ShareFile {
 }
 
 const MAX_JSON_SIZE: usize = 1024;
+/// For an appliance's store. A release that knows only format 1 would ignore the purpose, and
+/// release such a share to any key.
+const GUARDED_FORMAT: u8 = 2;
 
 impl Share {
     pub fn decrypt(file: &[u8], keys: &[PrivateKey]) -> Result<Self, RecoveryError> {
@@ -40,7 +58,10 @@ impl Share {
 
         let json = custodian::decrypt(file, keys, MAX_JSON_SIZE)?;
         let unreadable = |_| RecoveryError::NotAShare;
-        check_format(serde_json::from_slice::<Versioned>(&json).map_err(unreadable)?.format)?;
+        let Versioned { format } = serde_json::from_slice(&json).map_err(unreadable)?;
+        if format != GUARDED_FORMAT {
+            check_format(format)?;
+        }
         serde_json::from_slice(&json).map_err(unreadable)
     }
 
@@ -72,9 +93,19 @@ impl Share {
         self.recovery_key
     }
 
-    pub(super) fn from_point(recovery_key: Fingerprint, point: &blahaj::Share) -> Self {
+    pub fn purpose(&self) -> Option<&Purpose> {
+        self.purpose.as_ref()
+    }
+
+    pub(super) fn from_point(
+        recovery_key: Fingerprint,
+        point: &blahaj::Share,
+        purpose: Purpose,
+    ) -> Self {
+        let is_guarded = matches!(purpose, Purpose::ApplianceStore { .. });
+        let format = if is_guarded { GUARDED_FORMAT } else { FORMAT };
         let value = std::array::from_fn(|index| point.y[index].0);
-        Self { format: FORMAT, recovery_key, number: point.x.0, value }
+        Self { format, recovery_key, number: point.x.0, value, purpose: Some(purpose) }
     }
 
     pub(super) fn to_point(&self) -> blahaj::Share {
@@ -85,5 +116,19 @@ impl Share {
     pub(super) fn digest(&self) -> [u8; 32] {
         let hash = Sha256::new_with_prefix(b"kesbox recovery share");
         hash.chain_update([self.number]).chain_update(self.value).finalize().into()
+    }
+}
+
+impl fmt::Display for Purpose {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Store => f.write_str("every key in a key store"),
+            Self::ApplianceStore { fleet } => {
+                write!(f, "every key of the appliances in fleet {fleet}")
+            }
+            Self::ApplianceDisk { fleet, appliance } => {
+                write!(f, "the disk of appliance {appliance} in fleet {fleet}")
+            }
+        }
     }
 }

@@ -1,7 +1,7 @@
 use age::secrecy::ExposeSecret;
 use kesbox_harness::{Run, tool};
 use kesbox_keystore::recovery::{
-    Custodian, Kit, PrivateKey, RecoveryError, RecoveryInfo, RecoveryKey, Sealer, Share,
+    Custodian, Kit, PrivateKey, Purpose, RecoveryError, RecoveryInfo, RecoveryKey, Sealer, Share,
 };
 use serde_json::{Value, json};
 
@@ -115,7 +115,7 @@ fn successors_open_old_seals_but_not_the_reverse() {
     let first = kit.sealer.seal(b"first", b"");
     for _ in 0..3 {
         let old = combine(&kit, &keys, &[1, 2]).unwrap();
-        kit = old.successor(&custodians, 2).unwrap();
+        kit = Kit::issue(&custodians, 2, &Purpose::Store, Some(&old)).unwrap();
         let new = kit.sealer.seal(b"new", b"");
         assert!(old.open(&new, b"").is_err());
         assert!(kit.sealer.is_current(&new) && !kit.sealer.is_current(&first));

@@ -2,6 +2,7 @@
 
 mod custodians;
 mod export;
+mod purposes;
 mod rebuild;
 mod refusals;
 mod seals;

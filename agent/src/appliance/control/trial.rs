@@ -113,7 +113,7 @@ impl Control {
             },
         };
         let committed = ready
-            .and_then(|()| disk_recovery::entrust(trial.settings.sheet.recovery.as_ref()))
+            .and_then(|()| disk_recovery::entrust(&trial.settings))
             .and_then(|()| self.state()?.commit(&trial.settings));
         if let Err(error) = committed {
             return Ok(Verdict::Undone(self.undo(&mut turn, format!("{error:#}"))));
@@ -155,7 +155,7 @@ impl Control {
         };
         turn.install(Staged::new(Some(&settings))?, Some(&settings))?;
         restart_agent_unwatched()?;
-        if let Err(error) = disk_recovery::entrust(settings.sheet.recovery.as_ref()) {
+        if let Err(error) = disk_recovery::entrust(&settings) {
             tracing::error!("the custodians may be unable to unlock this disk: {error:#}");
         }
         Ok(())
@@ -179,7 +179,8 @@ impl Control {
 /// Creates or joins the store, and starts the agent.
 fn set_up(enrolment: &Enrolment, settings: &Settings) -> Result<()> {
     let (store, custodians) = (enrolment.store, settings.sheet.custodians());
-    Running::start(&Task::SetUp { store, custodians })?.end()?;
+    Running::start(&Task::SetUp { store, fleet: settings.sheet.fleet.clone(), custodians })?
+        .end()?;
     if store == StoreSetup::Empty {
         return Ok(());
     }

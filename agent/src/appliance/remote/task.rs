@@ -16,7 +16,7 @@ use kesbox_jobs::recover::Opened;
 use kesbox_jobs::store::{self, NamedBackup};
 use kesbox_jobs::{Output, Session, audit_log, init, migrate, rewrap};
 use kesbox_keystore::Backup;
-use kesbox_keystore::recovery::{RecoveryInfo, RecoveryKey, Share};
+use kesbox_keystore::recovery::{Purpose, RecoveryInfo, RecoveryKey, Share};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -43,6 +43,7 @@ pub(in crate::appliance) enum Task {
     /// Creates or joins the store, as the last step of an enrolment.
     SetUp {
         store: StoreSetup,
+        fleet: String,
         custodians: Custodians,
     },
     KeyPlaces,
@@ -54,6 +55,7 @@ pub(in crate::appliance) enum Task {
     /// Followed by the input.
     Order {
         order: Box<Order>,
+        fleet: String,
         shares: Vec<Share>,
     },
 }
@@ -72,7 +74,9 @@ fn perform(control: &mut Channel) -> Result<()> {
     match serde_json::from_slice(&receive_data(control)?)? {
         Task::Record(change) => record(control, change),
         Task::CheckConfig(folder) => answer(control, || check_config(&folder)),
-        Task::SetUp { store, custodians } => answer(control, || set_up(store, &custodians)),
+        Task::SetUp { store, fleet, custodians } => {
+            answer(control, || set_up(store, fleet, &custodians))
+        }
         Task::KeyPlaces => answer(control, key_places),
         Task::Loss => answer(control, loss),
         Task::AuditExport(cursor) => {
@@ -82,9 +86,9 @@ fn perform(control: &mut Channel) -> Result<()> {
         Task::AuditKey => answer(control, || Ok(report(audit_log::show_public_key))),
         Task::StoreCheck => answer(control, || Ok(report(store::check))),
         Task::Backup => send_backup(control),
-        Task::Order { order, shares } => {
+        Task::Order { order, fleet, shares } => {
             let input = receive_data(control)?;
-            answer(control, || Ok(Report::of(|out| carry_out(&order, input, &shares, out))))
+            answer(control, || Ok(Report::of(|out| carry_out(&order, fleet, input, &shares, out))))
         }
     }
 }
@@ -108,7 +112,7 @@ fn check_config(folder: &Path) -> Result<()> {
 
 /// An earlier attempt may have left a store behind, so each way ends with one that has the
 /// custodians whom the signers saw, or with none.
-fn set_up(store: StoreSetup, custodians: &Custodians) -> Result<()> {
+fn set_up(store: StoreSetup, fleet: String, custodians: &Custodians) -> Result<()> {
     let (session, unread) = (session()?, Transcript::default());
     match (store, session.has_joined()?) {
         (StoreSetup::Empty, true) => bail!("an earlier attempt left a store; use --join"),
@@ -116,16 +120,20 @@ fn set_up(store: StoreSetup, custodians: &Custodians) -> Result<()> {
         (StoreSetup::Join, true) => {}
         (StoreSetup::Join, false) => init::join(&session, &unread)?,
         (StoreSetup::Create, _) => {
-            init::create(&session, appointment(custodians)?.as_ref(), &unread)?;
+            init::create(&session, appointment(fleet, custodians)?.as_ref(), &unread)?;
         }
     }
     custodians.require_hold(custodians::in_force(&session)?.as_ref())
 }
 
-fn appointment(Custodians { keys, threshold }: &Custodians) -> Result<Option<Appointment>> {
+fn appointment(
+    fleet: String,
+    Custodians { keys, threshold }: &Custodians,
+) -> Result<Option<Appointment>> {
     let Some(threshold) = *threshold else { return Ok(None) };
     let custodians = keys.iter().map(|key| key.parse()).collect::<Result<_, _>>()?;
-    Ok(Some(Appointment { custodians, names: keys.clone(), threshold, folder: SHARES.into() }))
+    let (names, purpose) = (keys.clone(), Purpose::ApplianceStore { fleet });
+    Ok(Some(Appointment { custodians, names, threshold, purpose, folder: SHARES.into() }))
 }
 
 fn key_places() -> Result<KeyPlaces> {
@@ -173,6 +181,7 @@ fn send_backup(control: &mut Channel) -> Result<()> {
 
 fn carry_out(
     order: &Order,
+    fleet: String,
     input: Zeroizing<Vec<u8>>,
     shares: &[Share],
     out: &dyn Output,
@@ -195,7 +204,7 @@ fn carry_out(
             copy.rebuild(session, order.accept_damage, out)
         }
         Action::Custodians => {
-            custodians::replace(session, combine, appointment(named)?.as_ref(), out)
+            custodians::replace(session, combine, appointment(fleet, named)?.as_ref(), out)
         }
         Action::PrepareRewrap => rewrap::prepare(session, out),
         Action::Rewrap => rewrap::run(session, out),

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::output::print_line;
+use super::recover::{Occasion, ReleaseArgs};
 use crate::appliance::client::ApplianceArgs;
 use crate::appliance::protocol::Request;
 use crate::appliance::{control, gateway, settings};
@@ -37,6 +38,8 @@ pub enum ApplianceCommand {
     Shares(unlock::Shares),
     /// Have the custodians open an appliance that its TPM no longer opens
     Unlock(unlock::Unlock),
+    /// On a custodian's own machine: print their share of a disk's key, encrypted for `unlock`
+    DiskRelease(ReleaseArgs),
     /// Reboot an appliance, which undoes whatever is on trial
     Reboot(ApplianceArgs),
     #[command(flatten)]
@@ -60,6 +63,10 @@ impl ApplianceCommand {
             Self::Confirm(appliance) => change::confirm(&appliance.connect()?),
             Self::Shares(command) => command.run(),
             Self::Unlock(command) => command.run(),
+            Self::DiskRelease(command) => {
+                kesbox_keystore::secret::harden_process()?;
+                command.run(Occasion::Unlock)
+            }
             Self::Reboot(appliance) => {
                 appliance.connect()?.request(&Request::Reboot)?.receive::<()>()?;
                 print_line("The appliance is rebooting.")

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use kesbox_jobs::custodians::{self, Appointment};
+use kesbox_keystore::recovery::Purpose;
 
 use super::shares::{ShareArgs, read_public_key};
 use crate::cli::store::ConfigArg;
@@ -52,6 +53,6 @@ impl CustodianArgs {
         };
         let custodians = self.keys.iter().zip(1..).map(read).collect::<Result<_>>()?;
         let (names, folder) = (self.keys.clone(), self.shares.clone());
-        Ok(Some(Appointment { custodians, names, threshold, folder }))
+        Ok(Some(Appointment { custodians, names, threshold, purpose: Purpose::Store, folder }))
     }
 }

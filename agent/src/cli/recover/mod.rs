@@ -13,7 +13,7 @@ use self::copy::CopyArgs;
 pub use self::custodians::CustodianArgs;
 use self::custodians::ReplaceArgs;
 use self::shares::NewKeyArgs;
-pub use self::shares::{FILE_LIMIT, ReleaseArgs, ShareArgs};
+pub use self::shares::{FILE_LIMIT, Occasion, OwnShare, ReleaseArgs, ShareArgs};
 use super::terminal::Terminal;
 
 #[derive(clap::Args)]
@@ -76,7 +76,7 @@ impl Args {
             }
             Some(Command::Show(copy)) => copy.show(),
             Some(Command::NewKey(args)) => args.run(),
-            Some(Command::Release(args)) => args.run(),
+            Some(Command::Release(args)) => args.run(Occasion::Recovery),
             Some(Command::Rehearse { copy, shares }) => copy.open(&shares)?.rehearse(&Terminal),
             Some(Command::Export { copy, shares, out }) => {
                 copy.open(&shares)?.export(&out, &Terminal)

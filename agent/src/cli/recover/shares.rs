@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use kesbox_keystore::recovery::{Custodian, PrivateKey, RecoveryInfo, RecoveryKey, Share};
+use anyhow::{Context, Result, bail, ensure};
+use kesbox_keystore::recovery::{Custodian, PrivateKey, Purpose, RecoveryInfo, RecoveryKey, Share};
 use zeroize::Zeroizing;
 
-use crate::cli::output::{print_line, print_raw};
+use crate::cli::output::{Inert, print_line, print_raw};
 use crate::files::{self, Access};
 
 /// Far above any key or share: a post-quantum public key takes 2 KiB.
@@ -30,17 +30,31 @@ pub struct NewKeyArgs {
 }
 
 #[derive(clap::Args)]
-pub struct ReleaseArgs {
+pub struct OwnShare {
     /// Your share
-    pub share: PathBuf,
+    share: PathBuf,
 
     /// Your private key: an age identity file or an SSH key
     #[arg(long, value_name = "FILE")]
-    pub identity: PathBuf,
+    identity: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct ReleaseArgs {
+    #[command(flatten)]
+    own: OwnShare,
 
     /// The public key that `kesbox recover new-key` printed on the recovering machine
     #[arg(long, value_name = "KEY")]
-    pub to: String,
+    to: String,
+}
+
+/// What a custodian has been told that their share is needed for.
+#[derive(Clone, Copy)]
+pub enum Occasion<'a> {
+    Recovery,
+    Unlock,
+    Order { fleet: &'a str },
 }
 
 impl ShareArgs {
@@ -72,13 +86,53 @@ impl NewKeyArgs {
 }
 
 impl ReleaseArgs {
-    pub fn run(self) -> Result<()> {
-        let to = read_public_key(&self.to).context("--to")?;
+    pub fn run(self, occasion: Occasion) -> Result<()> {
+        self.own.release(&read_public_key(&self.to).context("--to")?, occasion)
+    }
+}
+
+impl OwnShare {
+    /// Prints the share, encrypted to `to`, unless it opens something other than the occasion needs.
+    pub fn release(&self, to: &Custodian, occasion: Occasion) -> Result<()> {
         let share = read_share(&self.share, &[read_private_key(&self.identity)?])?;
-        print_raw(share.encrypt(&to)?.text.as_bytes())?;
+        occasion.require_fits(share.purpose())?;
+        print_raw(share.encrypt(to)?.text.as_bytes())?;
         let (number, recovery_key) = (share.number(), share.recovery_key());
         eprintln!("Released share {number} of recovery key {recovery_key} to {to}.");
+        let opens = share.purpose().unwrap_or(&Purpose::Store).to_string();
+        let verb = if share.purpose().is_some() { "helps" } else { "may help" };
+        eprintln!("It {verb} to open {}.", Inert(opens));
         Ok(())
+    }
+}
+
+impl Occasion<'_> {
+    /// An appliance's operator can fetch every encrypted share, and could hand a custodian one of
+    /// the store's while asking for the disk's.
+    fn require_fits(self, purpose: Option<&Purpose>) -> Result<()> {
+        let Some(purpose) = purpose else {
+            ensure!(
+                !matches!(self, Self::Unlock),
+                "this share does not say what it opens, and may be one of the key store's; go to \
+                 the appliance, and give your key to `kesbox appliance unlock` yourself"
+            );
+            return Ok(());
+        };
+        let remedy = match (purpose, self) {
+            (Purpose::Store, Self::Recovery | Self::Order { .. }) => return Ok(()),
+            (Purpose::ApplianceDisk { .. }, Self::Unlock) => return Ok(()),
+            (Purpose::ApplianceStore { fleet }, Self::Order { fleet: ordered })
+                if fleet == ordered =>
+            {
+                return Ok(());
+            }
+            (Purpose::Store, _) => "unlocking a disk never needs it",
+            (Purpose::ApplianceDisk { .. }, _) => "release it with `kesbox appliance disk-release`",
+            (Purpose::ApplianceStore { .. }, _) => {
+                "release it only for a signed order of that fleet, with `kesbox appliance order release`"
+            }
+        };
+        bail!("this share opens {}; {remedy}", Inert(purpose.to_string()))
     }
 }
 

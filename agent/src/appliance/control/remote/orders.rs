@@ -68,7 +68,7 @@ impl Control {
         let action = order.action;
         let record = || Record::begin(caller.brings(audit::Action::Order, &verified));
         let work = || -> Result<Report> {
-            let task = Task::Order { order: order.into(), shares };
+            let task = Task::Order { order: order.into(), fleet: offer.fleet, shares };
             let mut task = Running::start(&task)?;
             task.channel.send_stream(&input.unwrap_or_default()[..])?;
             task.relay(client)

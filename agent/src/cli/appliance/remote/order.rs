@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use kesbox_keystore::Backup;
-use kesbox_keystore::recovery::Custodian;
 use kesbox_policy::{Digest, Expected, UnverifiedBundle};
 use zeroize::Zeroizing;
 
@@ -24,7 +23,7 @@ use crate::cli::appliance::pack::Provenance;
 use crate::cli::appliance::unlock::save_shares;
 use crate::cli::migrate::SelectionArgs;
 use crate::cli::output::{Inert, print_line};
-use crate::cli::recover::{FILE_LIMIT, ReleaseArgs};
+use crate::cli::recover::{FILE_LIMIT, Occasion, OwnShare};
 use crate::config::scalar::Period;
 use crate::files::{self, Access};
 use crate::migrate::source;
@@ -84,12 +83,8 @@ pub struct Release {
     /// The signed order
     order: PathBuf,
 
-    /// Your share
-    share: PathBuf,
-
-    /// Your private key: an age identity file or an SSH key
-    #[arg(long, value_name = "FILE")]
-    identity: PathBuf,
+    #[command(flatten)]
+    own: OwnShare,
 
     /// Your own copy of the trust file, not one that came with the order
     #[arg(long, value_name = "FILE")]
@@ -205,8 +200,8 @@ impl Release {
         order.require_unexpired()?;
         ensure!(order.action.takes_shares(), "`{}` takes no shares", order.action);
         show_content(&mut io::stderr(), &bundle, &trust)?;
-        let to = order.appliance.one_time_key.parse::<Custodian>()?.to_string();
-        ReleaseArgs { share: self.share, identity: self.identity, to }.run()
+        let occasion = Occasion::Order { fleet: &bundle.manifest().fleet };
+        self.own.release(&order.appliance.one_time_key.parse()?, occasion)
     }
 }
 
