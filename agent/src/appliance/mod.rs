@@ -10,6 +10,7 @@
 pub mod channel;
 pub mod client;
 pub mod control;
+mod credentials;
 mod disk;
 pub mod disk_recovery;
 mod firewall;
@@ -17,6 +18,7 @@ pub mod gateway;
 pub mod protocol;
 pub mod remote;
 pub mod settings;
+mod signers;
 mod stored;
 mod system;
 pub mod update;

@@ -15,6 +15,7 @@ mod log;
 mod ls;
 mod metric;
 mod migrate;
+mod offer;
 pub mod output;
 mod policy;
 pub mod recover;

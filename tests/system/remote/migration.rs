@@ -7,6 +7,7 @@ use kesbox_harness::{Fleet, Run};
 use kesbox_keystore::recovery::Custodian;
 use serde_json::json;
 
+use super::offered_by_an_appliance_of;
 use crate::appliance::enrolled;
 use crate::rig::build::write;
 use crate::rig::{Container, Site, assert_contains};
@@ -50,17 +51,22 @@ fn an_order_needs_two_signatures_and_its_own_input_and_works_once() {
     put_kes_store(&site);
     let order = site.draft(MIGRATE);
     assert_contains(&site.run(&order, FROM).fails(), "not signed");
-    site.fleet.sign(&site.fleet.primary, &order).succeeds();
+    site.sign(&site.fleet.primary, &order).succeeds();
     assert_contains(&site.run(&order, FROM).fails(), "secondary");
     let (strangers, forged) = (Fleet::create(), site.draft(MIGRATE));
-    strangers.sign(&strangers.primary, &forged).succeeds();
-    strangers.sign(&strangers.secondary, &forged).succeeds();
+    let mut sign = strangers.sign(&strangers.primary, &forged);
+    sign.env("KESBOX_FINGERPRINT", &site.notice.fingerprint);
+    assert_contains(&sign.fails(), "not in your trust file");
+    let (forged, fingerprint) = offered_by_an_appliance_of(&strangers, forged);
+    for signer in [&strangers.primary, &strangers.secondary] {
+        strangers.sign(signer, &forged).env("KESBOX_FINGERPRINT", &fingerprint).succeeds();
+    }
     assert_contains(&site.run(&forged, FROM).fails(), "signature");
     let expired = site.order(&[MIGRATE, &["--valid-for", "0s"]].concat());
     assert_contains(&site.run(&expired, FROM).fails(), "expired");
 
     assert_contains(&site.check(&order, FROM).succeeds(), "It names this input");
-    site.fleet.sign(&site.fleet.secondary, &order).succeeds();
+    site.sign(&site.fleet.secondary, &order).succeeds();
     assert_contains(&site.apply(&order).fails(), "kind");
     assert_contains(&site.run(&order, &[]).fails(), "needs --from");
     let planted = site.fleet.path("kes/planted");

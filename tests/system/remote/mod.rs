@@ -9,10 +9,13 @@ mod store;
 use std::fs;
 use std::process::Command;
 
+use kesbox::appliance::protocol::Fingerprint;
+use kesbox::appliance::remote::offer::Offer;
 use kesbox::appliance::remote::order::Order;
-use kesbox::bundles::read_bundle;
-use kesbox_harness::{Bundle, Run, kesbox};
-use kesbox_policy::UnverifiedBundle;
+use kesbox::bundles::{read_bundle, read_trust};
+use kesbox_harness::{Bundle, Fleet, Run, kesbox};
+use kesbox_policy::{Identity, Manifest, UnverifiedBundle};
+use rcgen::{KeyPair, PublicKeyData};
 use serde_json::Value;
 
 use crate::rig::Site;
@@ -25,6 +28,18 @@ fn edited(draft: Bundle, edit: impl FnOnce(&mut Order)) -> Bundle {
     let edited = UnverifiedBundle::from(content.to_bundle(honest.manifest()).unwrap());
     fs::write(&draft.file, edited.to_archive()).unwrap();
     Bundle { digest: edited.digest().to_string(), ..draft }
+}
+
+/// The draft with its offer signed by a made-up appliance, and that one's fingerprint.
+fn offered_by_an_appliance_of(signers: &Fleet, draft: Bundle) -> (Bundle, String) {
+    let (key, trust) = (KeyPair::generate().unwrap(), read_trust(&signers.trust_file()).unwrap());
+    let Manifest { fleet, version, .. } = read_bundle(&draft.file).unwrap().manifest().clone();
+    let draft = edited(draft, |order| {
+        let offer = Offer { fleet, version, target: order.appliance.clone() };
+        order.offer_signature = Some(offer.sign(&trust, &key).unwrap().signature);
+    });
+    let identity = Identity::of_public_key(&key.subject_public_key_info());
+    (draft, Fingerprint::of(&identity).to_string())
 }
 
 impl Site {

@@ -9,7 +9,7 @@ use kesbox_harness::{Bundle, Run};
 use kesbox_keystore::recovery::Custodian;
 use serde_json::json;
 
-use super::edited;
+use super::{edited, offered_by_an_appliance_of};
 use crate::appliance::enrolled;
 use crate::rig::build::write;
 use crate::rig::{Container, Site, assert_contains};
@@ -58,9 +58,9 @@ fn another_appliance_recovers_from_a_backup_and_shares_that_the_operator_cannot_
     site.enrol(&["--trial-token", "--empty"]).succeeds();
 
     let rehearsal = site.draft(&[&["rehearse"], BACKUP].concat());
-    site.fleet.sign(&site.fleet.primary, &rehearsal).succeeds();
+    site.sign(&site.fleet.primary, &rehearsal).succeeds();
     assert_contains(&release(&site, &rehearsal, FIRST_SHARES, 1).fails(), "secondary");
-    site.fleet.sign(&site.fleet.secondary, &rehearsal).succeeds();
+    site.sign(&site.fleet.secondary, &rehearsal).succeeds();
     gather(&site, &rehearsal, FIRST_SHARES, [1, 3]);
     let unreleased = share(&site, FIRST_SHARES, 2);
     let refusal = with_backup(&site, &rehearsal, &["1.age", unreleased.to_str().unwrap()]).fails();
@@ -109,6 +109,22 @@ fn an_operator_cannot_have_the_stores_shares_released_to_their_own_key() {
     release_to_operator(["appliance", "disk-release"], "disk-shares").succeeds();
     let order = site.order(&[&["rehearse"], BACKUP].concat());
     assert_contains(&release(&site, &order, "disk-shares", 1).fails(), "disk of appliance kms-1");
+
+    // Nobody signs or releases for an order without the appliance's own word for its key.
+    let primary = &site.fleet.primary;
+    assert_contains(&site.fleet.sign(primary, &order).fails(), "give --fingerprint");
+    let mut unchecked = release(&site, &order, FIRST_SHARES, 1);
+    assert_contains(&unchecked.env_remove("KESBOX_FINGERPRINT").fails(), "give --fingerprint");
+    let mut elsewhere = release(&site, &order, FIRST_SHARES, 1);
+    elsewhere.env("KESBOX_FINGERPRINT", "0".repeat(32));
+    assert_contains(&elsewhere.fails(), "not from the appliance");
+    let draft = || site.draft(&[&["rehearse"], BACKUP].concat());
+    let redirected = edited(draft(), |order| order.appliance.one_time_key = own_key.clone());
+    assert_contains(&site.sign(primary, &redirected).fails(), "not what the appliance offered");
+    let (redirected, _) = offered_by_an_appliance_of(&site.fleet, redirected);
+    assert_contains(&site.sign(primary, &redirected).fails(), "not from the appliance");
+    let stripped = edited(redirected, |order| order.offer_signature = None);
+    assert_contains(&site.sign(primary, &stripped).fails(), "lacks the appliance's signature");
 }
 
 #[test]

@@ -22,8 +22,8 @@ fn a_rewrap_moves_the_store_to_the_key_that_signed_settings_name() {
     assert_contains(&site.carry_out("prepare-rewrap", &[]).succeeds(), "Created");
     let order = site.draft(&["rewrap"]);
     assert_contains(&site.run(&order, &[]).fails(), "not signed");
-    assert_contains(&site.fleet.sign(&site.fleet.primary, &order).succeeds(), "wrap-2");
-    site.fleet.sign(&site.fleet.secondary, &order).succeeds();
+    assert_contains(&site.sign(&site.fleet.primary, &order).succeeds(), "wrap-2");
+    site.sign(&site.fleet.secondary, &order).succeeds();
 
     // The audit log's lock holds the order back until its operator has gone.
     let last_order = || fs::read(appliance.path("state/appliance/order.json")).unwrap();
@@ -69,9 +69,9 @@ fn a_backup_is_restored_beside_the_old_store_and_its_loss_accepted() {
 
     let order = site.draft(&["accept"]);
     site.check(&order, &[]).succeeds();
-    assert_contains(&site.fleet.sign(&site.fleet.primary, &order).succeeds(), "later");
+    assert_contains(&site.sign(&site.fleet.primary, &order).succeeds(), "later");
     assert_contains(&site.run(&order, &[]).fails(), "secondary");
-    site.fleet.sign(&site.fleet.secondary, &order).succeeds();
+    site.sign(&site.fleet.secondary, &order).succeeds();
     site.run(&order, &[]).succeeds();
     site.wait_until_ready();
     site.assert_decrypts("app", &data_key);

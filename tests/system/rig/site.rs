@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use kesbox_harness::{
-    Bundle, Client, Credentials, DataKey, Fleet, Pki, Protocol, Run, kesbox, repository,
+    Bundle, Client, Credentials, DataKey, Fleet, Pki, Protocol, Run, Signer, kesbox, repository,
 };
 use kesbox_keystore::recovery::Custodian;
 use serde_json::{Value, json};
@@ -160,9 +160,16 @@ impl Site {
     }
 
     pub fn signed(&self, bundle: Bundle) -> Bundle {
-        self.fleet.sign(&self.fleet.primary, &bundle).succeeds();
-        self.fleet.sign(&self.fleet.secondary, &bundle).succeeds();
+        self.sign(&self.fleet.primary, &bundle).succeeds();
+        self.sign(&self.fleet.secondary, &bundle).succeeds();
         bundle
+    }
+
+    /// `bundle sign`, by someone who has read the appliance's console.
+    pub fn sign(&self, signer: &Signer, bundle: &Bundle) -> Command {
+        let mut command = self.fleet.sign(signer, bundle);
+        command.env("KESBOX_FINGERPRINT", &self.notice.fingerprint);
+        command
     }
 
     pub fn apply(&self, bundle: &Bundle) -> Command {

@@ -49,6 +49,10 @@ impl State {
         Ok((Self { sealing_key: keys.sealing.parse()?, gateway_pem: keys.gateway }, settings))
     }
 
+    pub fn gateway_key(&self) -> Result<rcgen::KeyPair> {
+        Ok(rcgen::KeyPair::from_pem(&self.gateway_pem)?)
+    }
+
     pub fn commit(&self, settings: &Settings) -> Result<()> {
         stored::write(&path(SETTINGS), &settings.content)
     }
@@ -67,8 +71,10 @@ pub(super) fn publish_gateway_key(state: Option<&State>) -> Result<Fingerprint> 
 }
 
 fn new_gateway_pem() -> Result<Zeroizing<String>> {
-    let made = rcgen::generate_simple_self_signed(["kesbox".to_owned()])?;
-    Ok((made.signing_key.serialize_pem() + &made.cert.pem()).into())
+    // The key also signs offers, which signers verify on this curve and no other.
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384)?;
+    let certificate = rcgen::CertificateParams::new(["kesbox".to_owned()])?.self_signed(&key)?;
+    Ok((key.serialize_pem() + &certificate.pem()).into())
 }
 
 /// The machine ID changes at each boot, and journald's folder is named after it.

@@ -4,6 +4,7 @@
 //! [`order::Order`] that two people sign. Control decides, and a [`task`] does the work.
 
 pub mod kes_keys;
+pub mod offer;
 pub mod order;
 mod report;
 pub mod task;
@@ -39,7 +40,7 @@ pub enum Operation {
     Loss,
     /// Nothing.
     Stop,
-    /// An [`order::Offer`].
+    /// An [`offer::SignedOffer`].
     Offer,
     /// Followed by the signed bundle, and answered with nothing once that is accepted. Then
     /// followed by the released shares and the sealed input, and answered with a [`Report`].

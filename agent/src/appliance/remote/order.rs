@@ -6,10 +6,11 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use jiff::Timestamp;
 use kesbox_keystore::Backup;
-use kesbox_policy::{Candidate, Digest, Manifest, Quoted};
+use kesbox_policy::{Candidate, Digest, Manifest, Quoted, Trust};
 use serde::{Deserialize, Serialize};
 
-use crate::appliance::settings::Custodians;
+use super::offer::{Offer, OfferSignature, Target};
+use crate::appliance::credentials::Fingerprint;
 use crate::files::MIB;
 
 pub const KIND: &str = "order";
@@ -19,7 +20,7 @@ pub const INPUT_LIMIT: u64 = 256 * MIB;
 /// The name under which an input is sealed to the one-time key.
 pub const INPUT: &str = "input";
 
-/// The signers read this as it stands, so the appliance checks every field, and takes no other.
+/// The signers read this as it stands, so a field that nobody checks could mislead them.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Order {
@@ -39,6 +40,9 @@ pub struct Order {
     /// What `accept` gives up.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loss: Option<Loss>,
+    /// The appliance's own, on `appliance` and on the manifest's fleet and version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offer_signature: Option<OfferSignature>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
@@ -68,30 +72,6 @@ pub enum Action {
     NewAuditLog,
 }
 
-/// The appliance, and everything about it that decides who ends up with the keys.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Target {
-    pub name: String,
-    /// The digest of the settings in force.
-    pub settings: Digest,
-    /// The age key to which shares and inputs are encrypted. It exists only in control's memory.
-    pub one_time_key: String,
-    pub keys: KeyPlaces,
-    #[serde(flatten)]
-    pub custodians: Custodians,
-}
-
-/// Where the configuration puts keys. Its variables are filled in, as their values are secrets
-/// that the signers of the settings never saw.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct KeyPlaces {
-    pub store: String,
-    pub wrapping_key: String,
-    pub next_wrapping_key: Option<String>,
-}
-
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Loss {
@@ -100,14 +80,6 @@ pub struct Loss {
     /// Only the first findings, to keep the order small. `code` is a hash of all `count` of them.
     pub findings: Vec<String>,
     pub code: String,
-}
-
-/// What the appliance's next order must name.
-#[derive(Serialize, Deserialize)]
-pub struct Offer {
-    pub fleet: String,
-    pub version: u64,
-    pub target: Target,
 }
 
 impl Order {
@@ -156,6 +128,20 @@ impl Order {
             "the order misstates the appliance's store, wrapping keys or custodians"
         );
         self.require_unexpired()
+    }
+
+    /// The check of [`Offer::verify`], which needs no connection to the appliance.
+    pub fn require_offered(
+        &self,
+        manifest: &Manifest,
+        by: Fingerprint,
+        trust: &Trust,
+    ) -> Result<()> {
+        let signature = (self.offer_signature.as_ref()).context(
+            "the order lacks the appliance's signature; make a new one with this release",
+        )?;
+        let (fleet, version) = (manifest.fleet.clone(), manifest.version);
+        Offer { fleet, version, target: self.appliance.clone() }.verify(signature, by, trust)
     }
 
     pub fn require_unexpired(&self) -> Result<()> {

@@ -22,7 +22,8 @@ use zeroize::Zeroizing;
 
 use super::Reply;
 use super::kes_keys::Uploaded;
-use super::order::{Action, INPUT_LIMIT, KeyPlaces, Loss, Order};
+use super::offer::KeyPlaces;
+use super::order::{Action, INPUT_LIMIT, Loss, Order};
 use super::report::{Report, Transcript};
 use crate::appliance::channel::Channel;
 use crate::appliance::protocol::StoreSetup;

@@ -8,6 +8,7 @@ use kesbox_policy::{Digest, Manifest, Trust, UnverifiedBundle};
 
 use super::review::ReviewArgs;
 use crate::bundles::{read_bundle, read_trust};
+use crate::cli::offer::OfferArgs;
 use crate::cli::output::{Stdout, print_line, print_raw};
 use crate::cli::signer::args::PinArgs;
 use crate::files::{self, Access};
@@ -39,6 +40,9 @@ pub struct Sign {
     #[command(flatten)]
     pin: PinArgs,
 
+    #[command(flatten)]
+    offer: OfferArgs,
+
     #[command(flatten, next_help_heading = "The review")]
     review: ReviewArgs,
 }
@@ -46,6 +50,7 @@ pub struct Sign {
 impl Sign {
     pub fn run(self) -> Result<()> {
         let (bundle, trust) = (read_bundle(&self.bundle)?, read_trust(&self.trust)?);
+        self.offer.check(&bundle, &trust)?;
         let signer = SignerFile::read(&self.signer)?;
         let (digest, role, name) = (bundle.digest(), signer.role(), signer.name());
         if let Some(expected) = &self.digest {

@@ -46,7 +46,8 @@ impl Control {
             Operation::Order => return self.carry_out_order(caller, client),
             Operation::Offer => {
                 let (offer, _) = self.offer(client)?;
-                return client.send(&Reply::Done(offer));
+                let signed = offer.sign(&self.enrolled()?.trust, &self.state()?.gateway_key()?)?;
+                return client.send(&Reply::Done(signed));
             }
             Operation::AuditExport(cursor) => Task::AuditExport(cursor),
             Operation::AuditKey => Task::AuditKey,

@@ -13,15 +13,15 @@ use super::{ask, show};
 use crate::appliance::channel::Refusal;
 use crate::appliance::client::{Appliance, ApplianceArgs};
 use crate::appliance::protocol::{Request, Shares};
-use crate::appliance::remote::order::{
-    Action, INPUT, INPUT_LIMIT, KIND, Offer, Order, recovery_key_of,
-};
+use crate::appliance::remote::offer::{Offer, SignedOffer};
+use crate::appliance::remote::order::{Action, INPUT, INPUT_LIMIT, KIND, Order, recovery_key_of};
 use crate::appliance::remote::{Operation, Report, kes_keys, receive_reply};
 use crate::appliance::settings::{self, File};
 use crate::bundles::{read_bundle, read_trust};
 use crate::cli::appliance::pack::Provenance;
 use crate::cli::appliance::unlock::save_shares;
 use crate::cli::migrate::SelectionArgs;
+use crate::cli::offer::OfferArgs;
 use crate::cli::output::{Inert, print_line};
 use crate::cli::recover::{FILE_LIMIT, Occasion, OwnShare};
 use crate::config::scalar::Period;
@@ -89,6 +89,9 @@ pub struct Release {
     /// Your own copy of the trust file, not one that came with the order
     #[arg(long, value_name = "FILE")]
     trust: PathBuf,
+
+    #[command(flatten)]
+    offer: OfferArgs,
 }
 
 #[derive(clap::Args)]
@@ -147,7 +150,8 @@ impl New {
     fn run(self) -> Result<()> {
         let (action, appliance) = (self.action, self.appliance.connect()?);
         let input = self.input.read(action)?;
-        let Offer { fleet, version, target } = ask(&appliance, Operation::Offer)?;
+        let SignedOffer { offer, signature } = ask(&appliance, Operation::Offer)?;
+        let Offer { fleet, version, target } = offer;
         let loss = (action == Action::Accept).then(|| ask(&appliance, Operation::Loss));
         let backup = input.as_ref().and_then(|input| input.backup.as_ref());
         let order = Order {
@@ -159,6 +163,7 @@ impl New {
             recovery_key: backup.map_or(Ok(None), recovery_key_of)?,
             accept_damage: self.accept_damage,
             loss: loss.transpose()?,
+            offer_signature: Some(signature),
         };
         backup.map_or(Ok(()), |backup| order.require_backup(backup))?;
         let manifest = self.provenance.manifest(KIND, &fleet, version);
@@ -197,6 +202,7 @@ impl Release {
     fn run(self) -> Result<()> {
         let ((bundle, order), trust) = (read_order(&self.order)?, read_trust(&self.trust)?);
         trust.verify(&bundle, Expected { kind: KIND, fleet: None })?;
+        self.offer.check(&bundle, &trust)?;
         order.require_unexpired()?;
         ensure!(order.action.takes_shares(), "`{}` takes no shares", order.action);
         show_content(&mut io::stderr(), &bundle, &trust)?;
