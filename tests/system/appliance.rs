@@ -84,6 +84,23 @@ fn enrolment_takes_the_console_and_then_closes_for_good() {
 }
 
 #[test]
+fn a_secret_that_its_owner_sealed_is_of_no_use_under_other_signers() {
+    let mut appliance = Container::appliance();
+    let site = Site::for_container(appliance.notice());
+    let sealing_key = site.status()["sealing_key"].as_str().unwrap().to_owned();
+    let (plain, sealed) = ("settings/secrets/server.key", "settings/secrets/server.key.age");
+    let mut seal = site.command(&["seal", plain, "--as", "secrets/server.key", "-o", sealed]);
+    seal.args(["--seal-to", &sealing_key, "--trust"]).arg(site.fleet.trust_file()).succeeds();
+    site.remove("secrets/server.key");
+
+    let alone = Site::for_container(site.notice.clone());
+    alone.remove("secrets/server.key");
+    alone.put("secrets/server.key.age", fs::read(site.fleet.path(sealed)).unwrap());
+    assert_contains(&alone.enrol(&["--trial-token"]).fails(), "sealed for other signers");
+    site.enrol_and_serve(&["--trial-token"]);
+}
+
+#[test]
 fn a_store_that_an_attempt_left_behind_is_taken_only_with_the_signed_custodians() {
     let mut appliance = Container::appliance();
     let mut site = Site::for_container(appliance.notice());

@@ -79,7 +79,8 @@ fn assert_prints_inertly(print: impl FnOnce(&mut Vec<u8>)) {
 fn pack(input: &[u8]) -> Option<Vec<u8>> {
     let seal = |(path, content): (String, Vec<u8>)| match path.contains("secrets/") {
         true => {
-            settings::seal(&path, &content, &[SEALING_KEY.recipient().parse().unwrap()]).unwrap()
+            settings::seal(&path, &content, &TRUST, &[SEALING_KEY.recipient().parse().unwrap()])
+                .unwrap()
         }
         false => (path, content),
     };

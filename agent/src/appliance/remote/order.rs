@@ -17,8 +17,6 @@ pub const KIND: &str = "order";
 const FILE: &str = "order.json";
 /// An appliance may have only 2 GiB of memory, and holds an input there several times over.
 pub const INPUT_LIMIT: u64 = 256 * MIB;
-/// The name under which an input is sealed to the one-time key.
-pub const INPUT: &str = "input";
 
 /// The signers read this as it stands, so a field that nobody checks could mislead them.
 #[derive(Clone, Serialize, Deserialize)]

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use kesbox_policy::{Candidate, MAX_ARCHIVE_SIZE, Manifest};
+use kesbox_policy::{Candidate, MAX_ARCHIVE_SIZE, Manifest, Trust};
 
-use super::rules::{check, own_path};
+use super::paths::{is_secret, own_path};
+use super::rules::check;
 use super::{CONFIG, SealingRecipient, Sheet, secrets};
 use crate::files;
 
@@ -15,6 +16,7 @@ const MAX_DEPTH: usize = 8;
 
 pub struct Folder {
     pub sheet: Sheet,
+    trust: Trust,
     files: BTreeMap<String, Vec<u8>>,
 }
 
@@ -25,8 +27,8 @@ impl Folder {
             collect(folder, "", &mut files)?;
             files.iter().try_for_each(|(path, content)| check(path, content))?;
             ensure!(files.keys().any(|path| own_path(path) == CONFIG), "there is no {CONFIG}");
-            let (sheet, _) = super::parse(|path| files.get(path).map(Vec::as_slice))?;
-            Ok(Self { sheet, files })
+            let (sheet, trust) = super::parse(|path| files.get(path).map(Vec::as_slice))?;
+            Ok(Self { sheet, trust, files })
         };
         read().with_context(|| folder.display().to_string())
     }
@@ -38,8 +40,8 @@ impl Folder {
     ) -> Result<Candidate> {
         let mut files = BTreeMap::new();
         for (path, content) in &self.files {
-            let (path, content) = match secrets::is_secret(own_path(path)) {
-                true => secrets::seal(path, content, seal_to)?,
+            let (path, content) = match is_secret(path) {
+                true => secrets::seal(path, content, &self.trust, seal_to)?,
                 false => (path.clone(), content.clone()),
             };
             ensure!(!files.contains_key(&path), "{path} is there both sealed and in the clear");
@@ -69,7 +71,7 @@ fn collect(folder: &Path, prefix: &str, files: &mut BTreeMap<String, Vec<u8>>) -
 }
 
 /// Vendors' libraries are less forgiving of what editors do to text than we are.
-fn tidy(content: Vec<u8>) -> Vec<u8> {
+pub fn tidy(content: Vec<u8>) -> Vec<u8> {
     match str::from_utf8(&content) {
         Ok(text) if !text.contains('\0') => {
             text.trim_start_matches('\u{feff}').replace("\r\n", "\n").into()

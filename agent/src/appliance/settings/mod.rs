@@ -1,6 +1,7 @@
 //! An appliance's settings: a folder of files, which travels as a bundle of kind `settings`.
 
 mod folder;
+mod paths;
 mod rules;
 mod secrets;
 mod sheet;
@@ -13,7 +14,9 @@ use kesbox_keystore::StoreSettings;
 use kesbox_policy::{Candidate, Digest, Role, Trust};
 use serde::{Deserialize, Serialize};
 
-pub use self::folder::Folder;
+pub use self::folder::{Folder, tidy};
+pub use self::paths::is_secret;
+use self::paths::own_path;
 pub use self::secrets::{SealingKey, SealingRecipient, seal};
 pub use self::sheet::{Custodians, Recovery, Sheet};
 use super::{AGENT_PORT, AGENT_STATE};
@@ -40,6 +43,10 @@ pub struct Content {
     pub name: String,
     pub digest: Digest,
     pub files: BTreeMap<String, File>,
+    /// False only where the first release enrolled the appliance. Settings that were signed for it
+    /// hold secrets with no binding.
+    #[serde(default)]
+    needs_bindings: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,24 +63,41 @@ impl Settings {
     ) -> Result<Self> {
         let kept = current.iter().flat_map(|current| &current.content.files);
         let mut files: BTreeMap<_, _> = kept
-            .filter(|(path, _)| secrets::is_secret(path))
+            .filter(|(path, _)| is_secret(path))
             .map(|(path, file)| (path.clone(), file.clone()))
             .collect();
 
         let own_prefix = format!("nodes/{name}/");
         let shared = bundle.files().filter(|(path, _)| !path.starts_with("nodes/"));
         let own = bundle.files().filter(|(path, _)| path.starts_with(&own_prefix));
+        let mut bindings = Vec::new();
         for (path, content) in shared.chain(own).filter(|(path, _)| *path != "manifest.json") {
-            let (path, content) = match secrets::is_secret(rules::own_path(path)) {
-                true => key.open(path, content)?,
-                false => (path, content.to_vec()),
+            let (path, content) = if is_secret(path) {
+                let (path, secret, binding) = key.open(path, content)?;
+                bindings.push((path, binding));
+                (path, secret)
+            } else {
+                (path, content.to_vec())
             };
             rules::check(path, &content)?;
-            files.insert(rules::own_path(path).to_owned(), File(content));
+            files.insert(own_path(path).to_owned(), File(content));
         }
 
-        let settings =
-            Self::try_from(Content { name: name.to_owned(), digest: *bundle.digest(), files })?;
+        let needs_bindings = current.is_none_or(|current| current.content.needs_bindings);
+        let (name, digest) = (name.to_owned(), *bundle.digest());
+        let settings = Self::try_from(Content { name, digest, files, needs_bindings })?;
+        // The caller verifies the bundle under both.
+        let trusts = Vec::from_iter(current.into_iter().chain([&settings]).map(|one| &one.trust));
+        for (path, binding) in bindings {
+            match binding {
+                Some(binding) => binding.require_fits(path, &trusts)?,
+                None => ensure!(
+                    !needs_bindings,
+                    "{path} does not name its signers; have its owner seal it with \
+                     `kesbox appliance seal`"
+                ),
+            }
+        }
         let (sheet, manifest) = (&settings.sheet, bundle.manifest());
         ensure!(
             (&sheet.fleet, sheet.version) == (&manifest.fleet, manifest.version),

@@ -3,7 +3,8 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::{SHEET, TRUST, secrets};
+use super::paths::{is_secret, own_path};
+use super::{SHEET, TRUST};
 
 /// Signers cannot read the agent's variables, so none may be one that a program acts on by itself.
 const SECRET_PREFIX: &str = "SECRET_";
@@ -13,7 +14,7 @@ pub(super) fn check(path: &str, content: &[u8]) -> Result<()> {
     ensure!(own == path || ![SHEET, TRUST].contains(&own), "{path}: a fleet has only one {own}");
     let is_private_key = memchr::memmem::find(content, b"PRIVATE KEY-----").is_some();
     ensure!(
-        secrets::is_secret(own) || !is_private_key,
+        is_secret(path) || !is_private_key,
         "{path} holds a private key; move it into a folder named `secrets`"
     );
     // Signers are shown only the hash of a file that is not text.
@@ -30,11 +31,6 @@ pub(super) fn check(path: &str, content: &[u8]) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// A path without the `nodes/NAME/` that confines it to one appliance.
-pub(super) fn own_path(path: &str) -> &str {
-    path.strip_prefix("nodes/").and_then(|rest| rest.split_once('/')).map_or(path, |(_, own)| own)
 }
 
 /// systemd would skip a bad line, and copy it into a log that operators read.

@@ -112,7 +112,13 @@ fn the_appliance_refuses_what_a_hand_packed_bundle_could_hide_from_signers() {
     };
     let variables = |text: &str| {
         let recipient = key.recipient().parse().unwrap();
-        secrets::seal("secrets/environment", text.as_bytes(), &[recipient]).unwrap()
+        secrets::seal(
+            "secrets/environment",
+            text.as_bytes(),
+            &Trust::parse(&trust).unwrap(),
+            &[recipient],
+        )
+        .unwrap()
     };
     with(variables("# S3\nSECRET_KEY=x\n")).unwrap();
     for (file, complaint) in [
@@ -124,4 +130,58 @@ fn the_appliance_refuses_what_a_hand_packed_bundle_could_hide_from_signers() {
     ] {
         assert!(with(file).unwrap_err().contains(complaint), "{complaint}");
     }
+}
+
+/// Settings under `trust`, into which their author has put a file that someone else sealed.
+fn carrying(trust: &str, path: &str, sealed: &[u8]) -> Candidate {
+    let plain = pack(&folder(trust, &[]).unwrap(), &[]).unwrap();
+    let files = plain.files().filter(|(path, _)| *path != "manifest.json").chain([(path, sealed)]);
+    let files = files.map(|(path, file)| (path.to_owned(), file.to_vec()));
+    Candidate::of_files(plain.manifest(), files.collect()).unwrap()
+}
+
+#[test]
+fn a_sealed_secret_opens_only_for_its_signers_and_at_its_path() {
+    const PIN: &str = "hsm/secrets/pin.age";
+    let (real, own, key) = (trust(), trust(), SealingKey::generate());
+    let to: SealingRecipient = key.recipient().parse().unwrap();
+    let signers = Trust::parse(&real).unwrap();
+    let (_, sealed) =
+        seal("hsm/secrets/pin", b"5309", &signers, std::slice::from_ref(&to)).unwrap();
+    let take = |trust: &str, path, file: &[u8], current| {
+        Settings::of_bundle(&carrying(trust, path, file), "a", &key, current)
+    };
+    let refusal = |taken: Result<Settings>| taken.err().unwrap().to_string();
+    let enrolled = take(&real, PIN, &sealed, None).unwrap();
+    assert_eq!(text(&enrolled, "hsm/secrets/pin"), "5309");
+
+    // Under the operator's own signers, at enrolment or after it, or with one of theirs added.
+    assert!(refusal(take(&own, PIN, &sealed, None)).contains("other signers"));
+    let taken_over = take(&own, "note", b"", None).unwrap();
+    assert!(refusal(take(&own, PIN, &sealed, Some(&taken_over))).contains("other signers"));
+    let (mut wider, mut added) =
+        (signers.file().clone(), Trust::parse(&own).unwrap().file().clone());
+    let mut signer = added.trusted_signers.remove(0);
+    signer.name.insert_str(0, "other-");
+    wider.trusted_signers.push(signer);
+    let wider = serde_json::to_string(&wider).unwrap();
+    assert!(refusal(take(&wider, PIN, &sealed, None)).contains("other signers"));
+    // The real signers may add one themselves.
+    take(&wider, PIN, &sealed, Some(&enrolled)).unwrap();
+
+    assert!(refusal(take(&real, "secrets/x.age", &sealed, None)).contains("was sealed as"));
+    let mut retagged = sealed.clone();
+    retagged[memchr::memmem::find(&sealed, b"kesbox-secret").unwrap()] = b'x';
+    assert!(key.decrypt(&sealed).is_ok() && key.decrypt(&retagged).is_err());
+
+    // A plain age file serves only where the first release stored the settings in force.
+    let unbound = to.encrypt(b"5309").unwrap();
+    for current in [None, Some(&enrolled)] {
+        assert!(refusal(take(&real, PIN, &unbound, current)).contains("does not name its signers"));
+    }
+    let Content { name, digest, files, .. } = &enrolled.content;
+    let stored = serde_json::json!({"name": name, "digest": digest, "files": files});
+    let upgraded: Settings = serde_json::from_value(stored).unwrap();
+    take(&real, PIN, &unbound, Some(&upgraded)).unwrap();
+    assert!(refusal(take(&real, "secrets/x.age", &sealed, Some(&upgraded))).contains("sealed as"));
 }

@@ -4,6 +4,7 @@ mod change;
 mod enrol;
 mod pack;
 mod remote;
+mod seal;
 mod status;
 mod unlock;
 
@@ -26,6 +27,8 @@ pub enum ApplianceCommand {
     /// Make settings or an image into a bundle for two people to sign
     #[command(subcommand)]
     Pack(pack::Pack),
+    /// On its owner's machine: encrypt a secret for the settings, bound to their signers
+    Seal(seal::Seal),
     /// Check the config.yaml in a folder of settings, as an appliance will
     CheckConfig { config: PathBuf },
     /// Put signed settings in force
@@ -58,6 +61,7 @@ impl ApplianceCommand {
             Self::Enrol(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Pack(command) => command.run(),
+            Self::Seal(command) => command.run(),
             Self::Apply(command) => command.run(),
             Self::Update(command) => command.run(),
             Self::Confirm(appliance) => change::confirm(&appliance.connect()?),

@@ -11,7 +11,7 @@ use crate::appliance::channel::Channel;
 use crate::appliance::control::running::{Record, Running};
 use crate::appliance::control::{Caller, Control, state};
 use crate::appliance::remote::offer::{Offer, Target};
-use crate::appliance::remote::order::{Action, INPUT, INPUT_LIMIT, KIND, Order};
+use crate::appliance::remote::order::{Action, INPUT_LIMIT, KIND, Order};
 use crate::appliance::remote::task::Task;
 use crate::appliance::remote::{Reply, Report};
 use crate::appliance::settings::{File, SealingKey};
@@ -101,7 +101,7 @@ impl Control {
 fn receive_input(client: &mut Channel, key: &SealingKey) -> Result<Option<Zeroizing<Vec<u8>>>> {
     let mut sealed = Vec::new();
     client.receive_stream(&mut sealed, INPUT_LIMIT + SEALING_OVERHEAD)?;
-    let open = || Ok(key.open(&format!("{INPUT}.age"), &sealed)?.1.into());
+    let open = || Ok(key.decrypt(&sealed).context("cannot open the order's input")?.into());
     (!sealed.is_empty()).then(open).transpose()
 }
 

@@ -14,9 +14,9 @@ use crate::appliance::channel::Refusal;
 use crate::appliance::client::{Appliance, ApplianceArgs};
 use crate::appliance::protocol::{Request, Shares};
 use crate::appliance::remote::offer::{Offer, SignedOffer};
-use crate::appliance::remote::order::{Action, INPUT, INPUT_LIMIT, KIND, Order, recovery_key_of};
+use crate::appliance::remote::order::{Action, INPUT_LIMIT, KIND, Order, recovery_key_of};
 use crate::appliance::remote::{Operation, Report, kes_keys, receive_reply};
-use crate::appliance::settings::{self, File};
+use crate::appliance::settings::{File, SealingRecipient};
 use crate::bundles::{read_bundle, read_trust};
 use crate::cli::appliance::pack::Provenance;
 use crate::cli::appliance::unlock::save_shares;
@@ -240,7 +240,7 @@ impl Run {
         let shares = shares.collect::<Result<Vec<_>>>()?;
         let sealed = match self.input.read(order.action)? {
             Some(input) => {
-                settings::seal(INPUT, &input.bytes, &[order.appliance.one_time_key.parse()?])?.1
+                order.appliance.one_time_key.parse::<SealingRecipient>()?.encrypt(&input.bytes)?
             }
             None => Vec::new(),
         };
