@@ -142,6 +142,12 @@ fn settings_need_two_signatures_this_fleet_and_a_higher_version() {
     site.sheet["fleet"] = json!("staging");
     assert_contains(&site.apply_settings().fails(), "staging");
     site.sheet["fleet"] = json!(Fleet::NAME);
+    let bundles = site.config["bundles"].clone();
+    for other in [json!(null), json!({"fleet": "staging", "trust": "trust.json"})] {
+        site.config["bundles"] = other;
+        assert_contains(&site.apply_settings().fails(), "set `bundles`, with `fleet: prod`");
+    }
+    site.config["bundles"] = bundles;
     assert_eq!(site.status()["settings"]["version"], 1);
 
     site.fleet.sign(&site.fleet.secondary, &second).succeeds();

@@ -45,11 +45,9 @@ impl<T> Scalar<T> {
 impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Scalar<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
-        let Some(name) = text.trim().strip_prefix("${").and_then(|rest| rest.strip_suffix('}'))
-        else {
+        let Some(name) = variable_in(&text) else {
             return text.parse().map(Self).map_err(D::Error::custom);
         };
-        let name = name.trim();
         let refuse = |why: &str| D::Error::custom(format!("the environment variable {name} {why}"));
         let text = std::env::var(name).map_err(|error| match error {
             VarError::NotPresent => refuse("is not set"),
@@ -60,6 +58,11 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Scalar<T> {
             false => refuse(&format!("is not valid here: {error}")),
         })
     }
+}
+
+/// The variable that a [`Scalar`] with this text takes its value from, if any.
+pub fn variable_in(text: &str) -> Option<&str> {
+    Some(text.trim().strip_prefix("${")?.strip_suffix('}')?.trim())
 }
 
 /// For settings that KES's sample configuration leaves as `""`.

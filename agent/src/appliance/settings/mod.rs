@@ -1,6 +1,7 @@
 //! An appliance's settings: a folder of files, which travels as a bundle of kind `settings`.
 
 mod folder;
+mod openness;
 mod paths;
 mod rules;
 mod secrets;
@@ -21,6 +22,8 @@ pub use self::secrets::{SealingKey, SealingRecipient, seal};
 pub use self::sheet::{Custodians, Recovery, Sheet};
 use super::{AGENT_PORT, AGENT_STATE};
 use crate::config::Config;
+use crate::config::scalar::read_yaml;
+use crate::files::{self, MIB};
 use crate::tls::Acceptor;
 
 pub const KIND: &str = "settings";
@@ -120,9 +123,16 @@ pub fn sheet_in(bundle: &Candidate) -> Result<Sheet> {
     Ok(parse(|wanted| Some(bundle.files().find(|(path, _)| *path == wanted)?.1))?.0)
 }
 
-/// Checks that the agent could start with this configuration, and would keep its keys.
+/// Checks that the agent could start with this configuration, would keep its keys, and would take
+/// its rules only from two signers.
 pub fn check_config(path: &Path) -> Result<()> {
+    openness::check(&files::read_text(path, 16 * MIB)?).context(CONFIG)?;
     let config = Config::load(path)?;
+    let Sheet { fleet, .. } = read_yaml(&path.with_file_name(SHEET))?;
+    ensure!(
+        config.bundles.as_ref().is_some_and(|bundles| bundles.fleet == fleet),
+        "{CONFIG}: set `bundles`, with `fleet: {fleet}` as in {SHEET}"
+    );
     config.inline_rules()?;
     Acceptor::load(&config.tls()?)?;
     ensure!(config.address.port() == AGENT_PORT, "{CONFIG}: `address` must have port {AGENT_PORT}");

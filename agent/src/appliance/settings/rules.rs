@@ -3,8 +3,8 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::paths::{is_secret, own_path};
-use super::{SHEET, TRUST};
+use super::paths::{SEALED_SUFFIX, is_secret, own_path};
+use super::{CONFIG, SHEET, TRUST, openness};
 
 /// Signers cannot read the agent's variables, so none may be one that a program acts on by itself.
 const SECRET_PREFIX: &str = "SECRET_";
@@ -17,7 +17,11 @@ pub(super) fn check(path: &str, content: &[u8]) -> Result<()> {
         is_secret(path) || !is_private_key,
         "{path} holds a private key; move it into a folder named `secrets`"
     );
-    // Signers are shown only the hash of a file that is not text.
+    // Signers are shown only the hash of a file that is sealed, or is not text.
+    ensure!(
+        is_secret(path) || !path.ends_with(SEALED_SUFFIX),
+        "{path}: only a file in a folder named `secrets` may end in {SEALED_SUFFIX}"
+    );
     let text = || str::from_utf8(content).with_context(|| format!("{path} is not UTF-8 text"));
     match own.split_once('/') {
         Some(("secrets", "environment")) => check_variables(path, text()?, SECRET_PREFIX),
@@ -29,7 +33,11 @@ pub(super) fn check(path: &str, content: &[u8]) -> Result<()> {
             );
             text().map(drop)
         }
-        _ => Ok(()),
+        // A vendor's library may need files of any kind.
+        Some(("hsm" | "hsm-next", _)) => Ok(()),
+        None if own == CONFIG => openness::check(text()?).with_context(|| path.to_owned()),
+        _ if is_secret(path) => Ok(()),
+        _ => text().map(drop),
     }
 }
 

@@ -185,3 +185,42 @@ fn a_sealed_secret_opens_only_for_its_signers_and_at_its_path() {
     take(&real, PIN, &unbound, Some(&upgraded)).unwrap();
     assert!(refusal(take(&real, "secrets/x.age", &sealed, Some(&upgraded))).contains("sealed as"));
 }
+
+#[test]
+fn only_credentials_may_be_hidden_from_signers() {
+    let (trust, key) = (trust(), SealingKey::generate());
+    let refusal = |path, content: &[u8]| {
+        let taken = Settings::of_bundle(&carrying(&trust, path, content), "a", &key, None);
+        taken.err().map(|error| format!("{error:#}"))
+    };
+    let credentials = "tls: {key: secrets/k, password: '${SECRET_P}', ca: /etc/kesbox/ca.crt}\n\
+        admin: {identity: 1234556789012345678901234567890123456789012345678901234567890123}\n\
+        keystore: {etcd: {prefix: secrets, tls: {key: secrets/e}}}\n\
+        bundles: {s3: {access_key: '${SECRET_A}', secret_key: '${SECRET_S}'}}";
+    assert_eq!(refusal(CONFIG, credentials.as_bytes()), None);
+
+    for (config, setting) in [
+        ("admin: {identity: '${SECRET_ADMIN}'}", "admin.identity"),
+        (r#"admin: {identity: " \x24{ SECRET_ADMIN } "}"#, "admin.identity"),
+        ("admin: {identity: !!binary JHtTRUNSRVRfQX0=}", "admin.identity"),
+        ("tls: {password: &p '${SECRET_P}'}\nadmin: {identity: *p}", "admin.identity"),
+        ("admin: {<<: {identity: '${SECRET_A}'}}", "admin.identity"),
+        ("tls: {auth: '${SECRET_AUTH}'}", "tls.auth"),
+        ("hsm: {next: {key: '${SECRET_KEY}'}}", "hsm.next.key"),
+        ("keystore: {etcd: {endpoints: ['${SECRET_ETCD}']}}", "keystore.etcd.endpoints"),
+        ("bundles: {trust: secrets/trust.json}", "bundles.trust"),
+        ("bundles: {trust: /etc/kesbox/./secrets/trust.json}", "bundles.trust"),
+        ("bundles: {trust: /var/lib/kesbox/agent/trust.json}", "bundles.trust"),
+        ("tls: {ca: secrets}", "tls.ca"),
+        ("tls: {ca: ../../../../proc/self/environ}", "tls.ca"),
+    ] {
+        for path in [CONFIG, "nodes/a/config.yaml"] {
+            let at_the_appliance = refusal(path, config.as_bytes()).expect(config);
+            let at_the_desk = format!("{:#}", folder(&trust, &[(path, config)]).err().unwrap());
+            assert!(at_the_appliance.contains(setting), "{at_the_appliance}");
+            assert!(at_the_desk.contains(setting), "{at_the_desk}");
+        }
+    }
+    assert!(refusal("trust.json.age", trust.as_bytes()).unwrap().contains("may end in .age"));
+    assert!(refusal("ca.crt", b"\xff\n-----BEGIN").unwrap().contains("not UTF-8"));
+}
