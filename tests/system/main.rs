@@ -2,6 +2,7 @@
 
 mod appliance;
 mod boot;
+mod callers;
 mod contents;
 mod package;
 mod remote;

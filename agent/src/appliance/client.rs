@@ -70,7 +70,6 @@ impl Appliance {
     /// Sends a request, and leaves the rest of the conversation to the caller.
     pub fn request(&self, request: &Request) -> Result<Channel> {
         let mut channel = self.open()?;
-        channel.receive::<()>()?;
         channel.send(request)?;
         Ok(channel)
     }
@@ -98,7 +97,8 @@ impl Appliance {
         }
     }
 
-    fn open(&self) -> Result<Channel> {
+    /// Returns once the appliance has admitted us.
+    pub fn open(&self) -> Result<Channel> {
         let address = Quoted(&self.address);
         let mut tls = self.handshake().with_context(|| format!("cannot reach {address}"))?;
         let shown = tls.conn.peer_certificates().and_then(<[_]>::first);
@@ -111,7 +111,9 @@ impl Appliance {
         tls.sock.set_read_timeout(Some(REPLY_TIME))?;
         tls.sock.set_write_timeout(Some(REPLY_TIME))?;
         tls.write_all(&self.code.map_or([0; 32], |code| *code.digest().as_bytes()))?;
-        Ok(Channel::new(tls))
+        let mut channel = Channel::new(tls);
+        channel.receive::<()>()?;
+        Ok(channel)
     }
 
     fn handshake(&self) -> Result<StreamOwned<ClientConnection, TcpStream>> {

@@ -15,8 +15,9 @@ use anyhow::{Context, Result, ensure};
 use kesbox_policy::{Expected, Quoted, is_valid_name};
 use zeroize::Zeroizing;
 
+use super::callers::Caller;
 use super::trial::Purpose;
-use super::{Caller, Control, state};
+use super::{Control, state};
 use crate::appliance::channel::Channel;
 use crate::appliance::disk_recovery::SealedDiskKey;
 use crate::appliance::protocol::{Enrolment, Shares};
@@ -36,7 +37,7 @@ impl Control {
         channel: &mut Channel,
     ) -> Result<()> {
         let bundle = channel.receive_bundle()?;
-        let mut turn = self.begin_change()?;
+        let mut turn = self.begin_change(caller)?;
         let key = &self.state()?.sealing_key;
         ensure!(
             self.view().confirmed.is_none(),

@@ -1,6 +1,7 @@
 //! The part of an appliance that runs as root: it opens the disk, puts settings in force,
 //! installs updates and starts everything else.
 
+mod callers;
 mod console;
 mod enrol;
 mod install;
@@ -11,21 +12,20 @@ mod status;
 mod trial;
 mod update;
 
-use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kesbox_policy::{Expected, Identity, UnverifiedBundle, VerifiedBundle};
+use kesbox_policy::{Expected, UnverifiedBundle, VerifiedBundle};
 use parking_lot::{Mutex, MutexGuard};
 use sd_notify::NotifyState;
-use tokio::sync::Semaphore;
 use zeroize::Zeroizing;
 
+use self::callers::{Caller, Seats};
 use self::install::Installer;
 use self::remote::Remote;
 use self::state::State;
@@ -35,12 +35,10 @@ use super::disk_recovery::{self, SealedDiskKey};
 use super::protocol::{Change, Code, Fingerprint, Request};
 use super::settings::Settings;
 use super::{CONTROL_SOCKET, system};
-use crate::audit;
 use crate::console::Console;
 use crate::inert::Inert;
 
-const CONVERSATIONS: usize = 16;
-const IDLE_TIME: Duration = Duration::from_mins(5);
+const SWEEP_PERIOD: Duration = Duration::from_millis(250);
 
 struct Control {
     /// The encrypted state, or why it is locked.
@@ -61,18 +59,6 @@ struct View {
     /// Kept only in memory, so that a crash or a power cut undoes it too.
     trial: Option<Arc<Trial>>,
     undone: Option<String>,
-}
-
-struct Caller {
-    identity: Identity,
-    connected: Instant,
-}
-
-impl Caller {
-    /// The audit record of a bundle: all of it, its signers, and the operator who brought it.
-    fn brings(&self, action: audit::Action, bundle: &VerifiedBundle) -> audit::Change {
-        audit::Change::of_bundle(action, bundle).by(self.identity)
-    }
 }
 
 /// Brings the appliance up and serves the gateway for ever.
@@ -110,25 +96,28 @@ fn serve() -> Result<()> {
     system::systemctl(&["restart", "--no-block", "kesbox-gateway.service"])?;
     sd_notify::notify(&[NotifyState::Ready])?;
 
-    let (control, seats) = (&control, Semaphore::new(CONVERSATIONS));
+    let (control, seats) = (&control, &Seats::default());
     thread::scope(|scope| {
         scope.spawn(|| console::keep_current(control));
         scope.spawn(|| control.watch_settings_trials());
         scope.spawn(|| control.watch_update_trial());
+        scope.spawn(|| {
+            loop {
+                thread::sleep(SWEEP_PERIOD);
+                seats.sweep(|caller| control.admit(caller).is_ok());
+            }
+        });
         for socket in listener.incoming().flatten() {
-            let admitted = control.admit(&socket).and_then(|caller| {
-                let busy = |_| anyhow!("{CONVERSATIONS} operators are connected already");
-                Ok((caller, seats.try_acquire().map_err(busy)?))
-            });
+            let admitted = Caller::introduced_on(&socket)
+                .and_then(|caller| control.admit(&caller).and_then(|()| seats.take(caller)));
             let mut channel = Channel::new(socket);
             match admitted {
                 Err(error) => channel.fail(&error),
-                Ok((caller, seat)) => drop(scope.spawn(move || {
+                Ok(caller) => drop(scope.spawn(move || {
                     if let Err(error) = control.converse(&caller, &mut channel) {
                         tracing::warn!("{}: {}", caller.identity, Inert(format!("{error:#}")));
                         channel.fail(&error);
                     }
-                    drop(seat);
                 })),
             }
         }
@@ -147,18 +136,13 @@ fn listen() -> Result<UnixListener> {
 
 impl Control {
     /// Admits the operators of the settings in force or, until there are any, the console's code.
-    fn admit(&self, mut socket: &UnixStream) -> Result<Caller> {
-        socket.set_read_timeout(Some(IDLE_TIME))?;
-        socket.set_write_timeout(Some(IDLE_TIME))?;
-        let (mut identity, mut code) = ([0; 32], [0; 32]);
-        socket.read_exact(&mut identity)?;
-        socket.read_exact(&mut code)?;
-        let identity = Identity::from_bytes(identity);
-
+    /// Settings can change while a caller waits, so this is asked again after each wait.
+    fn admit(&self, caller: &Caller) -> Result<()> {
+        let identity = caller.identity;
         let View { confirmed, trial, .. } = self.view();
         match (trial.as_ref().map(|trial| &trial.settings), &confirmed) {
             (_, None) => ensure!(
-                code == *self.code.digest().as_bytes(),
+                caller.knows(&self.code),
                 "this appliance is new or locked; give the one-time code on its console with --code"
             ),
             (Some(settings), _) | (None, Some(settings)) => ensure!(
@@ -166,12 +150,13 @@ impl Control {
                 "{identity} is not among the operators of this appliance"
             ),
         }
-        Ok(Caller { identity, connected: Instant::now() })
+        Ok(())
     }
 
     fn converse(&self, caller: &Caller, channel: &mut Channel) -> Result<()> {
         channel.send(&())?;
-        let request = channel.receive()?;
+        let request = caller.request(channel)?;
+        self.admit(caller)?;
         if !matches!(request, Request::Status | Request::Confirm(_)) {
             tracing::info!("{} asks: {request:?}", caller.identity);
         }
@@ -189,7 +174,7 @@ impl Control {
             Request::Shares => channel.send(&self.shares()?),
             Request::Unlock => self.unlock(channel),
             Request::Remote(operation) => self.operate(caller, operation, channel),
-            Request::Reboot => self.reboot_after(channel, &self.changing.lock()),
+            Request::Reboot => self.reboot_after(channel, &*self.turn_of(caller)?),
         }
     }
 
@@ -222,9 +207,15 @@ impl Control {
         Ok(())
     }
 
-    /// Waits for the turn to change something, and refuses while another change is on trial.
-    fn begin_change(&self) -> Result<MutexGuard<'_, Installer>> {
+    /// Waits for the turn to change something. The change before may have removed this caller.
+    fn turn_of(&self, caller: &Caller) -> Result<MutexGuard<'_, Installer>> {
         let turn = self.changing.lock();
+        self.admit(caller).map(|()| turn)
+    }
+
+    /// Also refuses while another change is on trial.
+    fn begin_change(&self, caller: &Caller) -> Result<MutexGuard<'_, Installer>> {
+        let turn = self.turn_of(caller)?;
         ensure!(!self.is_rebooting.load(Ordering::Relaxed), "the appliance is rebooting");
         match self.on_trial()? {
             None => Ok(turn),

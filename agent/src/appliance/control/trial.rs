@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use kesbox_policy::{Digest, Expected};
 
+use super::Control;
+use super::callers::Caller;
 use super::install::{Installer, Staged};
 use super::running::Running;
-use super::{Caller, Control};
 use crate::appliance::channel::Channel;
 use crate::appliance::disk_recovery;
 use crate::appliance::protocol::{Enrolment, Health, StoreSetup, Verdict};
@@ -35,7 +36,7 @@ pub(super) enum Purpose {
 impl Control {
     pub(super) fn apply(&self, caller: &Caller, channel: &mut Channel) -> Result<()> {
         let bundle = channel.receive_bundle()?;
-        let mut turn = self.begin_change()?;
+        let mut turn = self.begin_change(caller)?;
         let current = self.enrolled()?;
         let verified = self.verify(&bundle, settings::KIND)?;
         let (version, in_force) = (verified.manifest().version, current.sheet.version);
@@ -92,7 +93,7 @@ impl Control {
     }
 
     pub(super) fn confirm_settings(&self, caller: &Caller, digest: Digest) -> Result<Verdict> {
-        let mut turn = self.changing.lock();
+        let mut turn = self.turn_of(caller)?;
         let view = self.view();
         let Some(trial) = view.trial.filter(|trial| trial.settings.content.digest == digest) else {
             return Ok(match view.confirmed {

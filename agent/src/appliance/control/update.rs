@@ -11,8 +11,9 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+use super::callers::Caller;
 use super::running::Record;
-use super::{Caller, Control, state, trial};
+use super::{Control, state, trial};
 use crate::appliance::channel::Channel;
 use crate::appliance::protocol::{Health, Verdict};
 use crate::appliance::update::{FILE_LIMIT, KIND, Update};
@@ -37,7 +38,7 @@ struct Attempt {
 impl Control {
     pub(super) fn update(&self, caller: &Caller, channel: &mut Channel) -> Result<()> {
         let bundle = channel.receive_bundle()?;
-        let turn = self.begin_change()?;
+        let turn = self.begin_change(caller)?;
         let verified = self.verify(&bundle, KIND)?;
         let (version, running) = (verified.manifest().version, system::version()?);
         ensure!(
@@ -71,7 +72,7 @@ impl Control {
     }
 
     pub(super) fn confirm_update(&self, caller: &Caller, version: u64) -> Result<Verdict> {
-        let _turn = self.changing.lock();
+        let _turn = self.turn_of(caller)?;
         let running = system::version()?;
         if self.is_rebooting.load(Ordering::Relaxed) {
             return Ok(Verdict::NotYet("the appliance is rebooting".into()));

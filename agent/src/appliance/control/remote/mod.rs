@@ -11,8 +11,9 @@ use kesbox_policy::Digest;
 use parking_lot::Mutex;
 use serde_json::Value;
 
+use super::Control;
+use super::callers::Caller;
 use super::running::{Record, Running};
-use super::{Caller, Control};
 use crate::appliance::channel::Channel;
 use crate::appliance::remote::task::Task;
 use crate::appliance::remote::{MOST_LOG_LINES, Operation, Reply, Report};
@@ -42,7 +43,7 @@ impl Control {
         let task = match operation {
             Operation::Logs { unit, since, lines } => return logs(client, unit, since, lines),
             Operation::Backup => return backup(caller, client),
-            Operation::Stop => return self.stop_agent(client),
+            Operation::Stop => return self.stop_agent(caller, client),
             Operation::Order => return self.carry_out_order(caller, client),
             Operation::Offer => {
                 let (offer, _) = self.offer(client)?;
@@ -72,8 +73,8 @@ impl Control {
     }
 
     /// Settings that name an empty store or a blank token pass their trial only after this.
-    fn stop_agent(&self, client: &mut Channel) -> Result<()> {
-        let _turn = self.begin_change()?;
+    fn stop_agent(&self, caller: &Caller, client: &mut Channel) -> Result<()> {
+        let _turn = self.begin_change(caller)?;
         system::systemctl(&["stop", AGENT])?;
         client.send(&Reply::Done(()))
     }

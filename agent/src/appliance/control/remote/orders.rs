@@ -8,8 +8,9 @@ use zeroize::Zeroizing;
 
 use super::outcome_of;
 use crate::appliance::channel::Channel;
+use crate::appliance::control::callers::Caller;
 use crate::appliance::control::running::{Record, Running};
-use crate::appliance::control::{Caller, Control, state};
+use crate::appliance::control::{Control, state};
 use crate::appliance::remote::offer::{Offer, Target};
 use crate::appliance::remote::order::{Action, INPUT_LIMIT, KIND, Order};
 use crate::appliance::remote::task::Task;
@@ -48,7 +49,7 @@ impl Control {
 
     pub(super) fn carry_out_order(&self, caller: &Caller, client: &mut Channel) -> Result<()> {
         let bundle = client.receive_bundle()?;
-        let _turn = self.begin_change()?;
+        let _turn = self.begin_change(caller)?;
         let verified = self.verify(&bundle, KIND)?;
         let order = Order::of_bundle(verified.bundle().candidate())?;
         let (offer, key) = self.offer(client)?;
