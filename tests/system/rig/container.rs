@@ -86,11 +86,15 @@ impl Container {
         notice
     }
 
-    /// Starts an appliance's software afresh, in the same network.
+    /// Starts the software of an unenrolled appliance afresh, in the same network.
     pub fn restart_control(&mut self) -> Notice {
         let seen = self.nspawn.as_ref().unwrap().log().len();
         self.command(&["systemctl", "restart", "kesbox-control"]).succeeds();
-        watch(self.nspawn.as_mut().unwrap(), "a new notice", |log| Notice::first_in(&log[seen..]))
+        // The old process may show one more notice as it goes, which has no code.
+        watch(self.nspawn.as_mut().unwrap(), "a new notice", |log| {
+            let latest = seen + log[seen..].rfind("kesbox image ")?;
+            Notice::first_in(&log[latest..]).filter(|notice| notice.code.is_some())
+        })
     }
 
     pub fn wait_for_unit(&self, unit: &str) {
