@@ -69,3 +69,9 @@ if [[ ! -d $(echo "$prefix"/hvac/lib/python*/site-packages/hvac) ]]; then
   /usr/bin/python3 -m venv "$prefix/hvac"
   "$prefix/hvac/bin/pip" install --quiet 'hvac>=2,<3'
 fi
+
+# In a prefix of its own, because it needs an older Python than the others may bring.
+if [[ ! -x $prefix/bin/moto_server ]]; then
+  micromamba create --yes --quiet --prefix "$prefix-moto" --override-channels --channel conda-forge moto flask flask-cors
+  ln -sf "$prefix-moto/bin/moto_server" "$prefix/bin/"
+fi

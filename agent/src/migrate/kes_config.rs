@@ -33,6 +33,23 @@ impl Text {
 pub enum Store {
     Folder(PathBuf),
     Vault(Box<VaultStore>),
+    Aws(Box<AwsStore>),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct AwsStore {
+    pub endpoint: Text,
+    pub region: Text,
+    pub credentials: Section<AwsCredentials>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct AwsCredentials {
+    pub accesskey: Text,
+    pub secretkey: Text,
+    pub token: Text,
 }
 
 #[derive(Default, Deserialize)]
@@ -89,6 +106,7 @@ impl Store {
         struct Stores {
             fs: Section<Fs>,
             vault: Section<VaultStore>,
+            aws: Section<Aws>,
             #[serde(flatten)]
             others: Others,
         }
@@ -98,21 +116,33 @@ impl Store {
             path: Text,
         }
 
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Aws {
+            secretsmanager: Section<AwsStore>,
+        }
+
         let file: File = read_yaml(path)?;
-        let Stores { fs, vault, others } = file.keystore.or(file.keys.0.store).unwrap_or_default();
+        let Stores { fs, vault, aws, others } =
+            file.keystore.or(file.keys.0.store).unwrap_or_default();
         let path = path.display();
         // KES's sample file lists every kind of store, and leaves all but one blank.
-        match (fs.path.path(), vault.endpoint.get().is_some()) {
-            (Some(folder), false) => Ok(Self::Folder(folder)),
-            (None, true) => Ok(Self::Vault(Box::new(vault.0))),
-            (Some(_), true) => {
-                bail!("{path} names both an fs and a Vault store; KES takes only one")
-            }
-            (None, false) if others.is_empty() => {
-                bail!("{path} has neither keystore.fs.path nor keystore.vault.endpoint")
-            }
-            (None, false) => bail!(
-                "{path} has the store {:?}, and only fs and vault can be read; \
+        let (vault, aws) = (vault.0, aws.0.secretsmanager.0);
+        let named = [
+            fs.path.path().map(Self::Folder),
+            vault.endpoint.get().is_some().then(|| Self::Vault(vault.into())),
+            aws.endpoint.get().is_some().then(|| Self::Aws(aws.into())),
+        ];
+        let mut named = named.into_iter().flatten();
+        match (named.next(), named.next()) {
+            (Some(store), None) => Ok(store),
+            (Some(_), Some(_)) => bail!("{path} names several stores; KES takes only one"),
+            (None, _) if others.is_empty() => bail!(
+                "{path} has neither keystore.fs.path nor the endpoint of keystore.vault or \
+                 keystore.aws.secretsmanager"
+            ),
+            (None, _) => bail!(
+                "{path} has the store {:?}, and only fs, vault and aws can be read; \
                  first copy it to an fs store with the provider's own tool, as the manual shows; \
                  `kes migrate` stops at 1,025 keys",
                 Vec::from_iter(others.keys())

@@ -68,7 +68,7 @@ fn a_store_that_is_missing_empty_or_of_another_kind_is_an_error() {
     assert!(refusal(Kes::empty()).contains("holds no keys"));
     assert!(refusal(Kes::with_config("keystore: {fs: {path: gone}}")).contains("cannot list"));
     assert!(
-        refusal(Kes::with_config("keystore: {aws: {secretsmanager: {}}}")).contains("kes migrate")
+        refusal(Kes::with_config("keystore: {gcp: {secretmanager: {}}}")).contains("kes migrate")
     );
     assert!(refusal(Kes::with_config("address: :7373")).contains("neither keystore.fs.path"));
     assert!(refusal(Kes::with_config("keystore:\n  fs:\n    path: [a]\n")).contains("line 3"));

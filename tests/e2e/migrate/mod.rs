@@ -1,5 +1,6 @@
 //! `kesbox migrate`. No KES binary is at hand, so its stores are the files that real releases wrote.
 
+mod aws;
 mod config;
 mod cut_over;
 mod folder;

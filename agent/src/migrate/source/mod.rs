@@ -1,5 +1,6 @@
 //! Reading a KES store. Nothing here writes to one.
 
+mod aws;
 mod folder;
 mod vault;
 
@@ -16,6 +17,7 @@ use super::kes_config::Store;
 pub fn open(kes_config: &Path) -> Result<Box<dyn Source>> {
     Ok(match Store::read(kes_config)? {
         Store::Folder(path) => Box::new(folder::Folder::new(&path)?),
+        Store::Aws(settings) => Box::new(aws::SecretsManager::new(&settings)?),
         Store::Vault(settings) => Box::new(vault::VaultKv::connect(*settings)?),
     })
 }
