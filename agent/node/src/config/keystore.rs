@@ -87,7 +87,8 @@ impl EtcdTlsSection {
             (Some(cert), Some(key)) => {
                 let password =
                     || Err(anyhow!("the key is encrypted; decrypt it with `openssl pkey`"));
-                Some(key_pair::read(&base.join(cert.0), &base.join(key.0), password)?)
+                let own = key_pair::read(&base.join(cert.0), &base.join(key.0), password);
+                Some(own.context("cannot use the client certificate for the etcd endpoints")?)
             }
             (None, None) => None,
             _ => bail!("set both `cert` and `key`, or neither"),
