@@ -71,7 +71,7 @@ pub fn status_of(failure: &Failure) -> StatusCode {
         Failure::Prohibited
         | Failure::NoRescue(_)
         | Failure::Forbidden(_)
-        | Failure::Rules(RulesError::NotPermitted) => StatusCode::FORBIDDEN,
+        | Failure::Rules(RulesError::NotPermitted | RulesError::Revoked) => StatusCode::FORBIDDEN,
         Failure::Key(KeyError::NotFound) => StatusCode::NOT_FOUND,
         Failure::Mismatch(_)
         | Failure::MovingFromKes

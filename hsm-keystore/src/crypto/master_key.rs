@@ -3,8 +3,9 @@
 use zeroize::Zeroizing;
 
 use super::ciphertext::{Iv, Nonce};
+use super::draws::draw;
 use super::message_key::MessageKey;
-use super::{Cipher, Ciphertext, HmacKey, NotAuthentic, OVERHEAD, fill_random, random};
+use super::{Cipher, Ciphertext, HmacKey, NotAuthentic, OVERHEAD, random};
 
 /// One version of a named key.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,11 +44,13 @@ impl MasterKey {
 
     /// Appends the ciphertext to `out`, in KES's current form.
     pub fn seal(&self, plaintext: &[u8], context: &[u8], out: &mut Vec<u8>) {
-        self.seal_with(&random(), plaintext, context, out);
+        let mut fresh = [0; FRESH];
+        draw(&mut fresh);
+        self.seal_with(&fresh, plaintext, context, out);
     }
 
-    /// Makes a data key of `length` bytes for each context, and hands it to `take` with its ciphertext. One call to
-    /// the kernel serves them all, and nothing that it gave outlasts this call.
+    /// Makes a data key of `length` bytes for each context, and hands it to `take` with its
+    /// ciphertext. One draw serves them all.
     pub fn generate_each<'a>(
         &self,
         length: usize,
@@ -55,7 +58,7 @@ impl MasterKey {
         mut take: impl FnMut(&[u8], &[u8]),
     ) {
         let mut drawn = vec![0; (length + FRESH) * contexts.len()];
-        fill_random(&mut drawn);
+        draw(&mut drawn);
         let mut ciphertext = Vec::new();
         for (drawn, context) in drawn.chunks_exact(length + FRESH).zip(contexts) {
             let (key, fresh) = drawn.split_last_chunk().expect("it was drawn that long");

@@ -1,6 +1,7 @@
 //! KES's data-key cryptography: sealing under a master key, and HMAC.
 
 mod ciphertext;
+mod draws;
 mod hmac_key;
 mod master_key;
 mod message_key;
@@ -10,6 +11,7 @@ use getrandom::rand_core::UnwrapErr;
 use serde::{Deserialize, Serialize};
 
 pub use ciphertext::{Ciphertext, OVERHEAD};
+pub use draws::drawing_once;
 pub use hmac_key::HmacKey;
 pub use master_key::{DATA_KEY, MasterKey};
 

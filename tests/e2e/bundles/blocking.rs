@@ -56,6 +56,26 @@ fn a_block_cuts_off_open_connections_on_every_node_and_outlasts_restarts() {
 }
 
 #[test]
+fn of_two_who_block_each_other_at_once_only_the_first_succeeds() {
+    let (site, _) = Site::running();
+    let pairs = [(&site.operator, &site.node.root), (&site.node.root, &site.operator)];
+    let together = std::sync::Barrier::new(2);
+    let mut statuses = std::thread::scope(|scope| {
+        let threads = pairs.map(|(caller, other)| {
+            let (client, together) = (site.node.client(caller), &together);
+            scope.spawn(move || {
+                client.get("/version").ok();
+                together.wait();
+                client.post(&format!("/v1/identity/block/{}", other.identity), json!({})).status
+            })
+        });
+        threads.map(|thread| thread.join().unwrap())
+    });
+    statuses.sort_unstable();
+    assert_eq!(statuses, [200, 403]);
+}
+
+#[test]
 fn only_an_authorised_caller_blocks() {
     let (site, _) = Site::running();
     let refused =

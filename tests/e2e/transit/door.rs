@@ -147,8 +147,34 @@ fn the_mounts_are_a_setting() {
         [status(&node, "sops"), node.root_client().get("/v1/sys/seal-status").status],
         [404; 2]
     );
+    assert_eq!(node.root_client().get("/v1/auth/token/lookup/hvs.SECRET").status, 404);
+    assert!(!node.stop().local(&["audit", "show", "--json"]).succeeds().contains("SECRET"));
     for mount in ["key", "sys/x", "a b", ""] {
         let refusal = node.set("transit.mounts", json!([mount])).local(&["doctor"]).fails();
         assert!(refusal.contains("transit.mounts"), "{refusal}");
     }
+}
+
+#[test]
+fn a_batch_that_used_a_key_is_on_record_as_served_whatever_status_its_caller_chose() {
+    let (mut node, client) = with_key();
+    let sealed = data(&client, "encrypt/k", json!({"plaintext": "aGk="}));
+    let items = json!([{"ciphertext": sealed["ciphertext"]}, {"ciphertext": "vault:v1:AAAA"}]);
+    for (chosen, status) in [(0, 400), (403, 403), (503, 503)] {
+        let batch = json!({"batch_input": items, "partial_failure_response_code": chosen});
+        assert_eq!(put(&client, "decrypt/k", batch).status, status);
+    }
+    let served = node.stop().local(&["audit", "show", "--json", "--status", "200"]).succeeds();
+    assert_eq!(served.matches("/v1/key/decrypt/k").count(), 3, "{served}");
+}
+
+#[test]
+fn listings_with_long_bodies_do_not_wait_for_each_others_room() {
+    let (_node, client) = with_key();
+    let list = || client.send(Method::GET, "/v1/transit/keys?list=true", " ".repeat(900_000));
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| assert_eq!(list().ok().json()["data"], json!({"keys": ["k"]})));
+        }
+    });
 }

@@ -23,6 +23,11 @@ pub struct Request<'a> {
     warning: Option<String>,
 }
 
+/// The status that a caller wants for a batch that failed in part. The audit log must not get it,
+/// or the caller could pass off the use of a key as a refusal.
+#[derive(Clone)]
+pub struct ChosenStatus(pub StatusCode);
+
 /// An item's reference, and why the item could not be read.
 type Entry<'a> = (Cow<'a, str>, Option<Cow<'static, str>>);
 
@@ -116,11 +121,13 @@ impl Answers<'_> {
         } else if let Some(failure) = self.last_failure {
             return Err(Error::from(failure));
         }
-        let status = match failures {
-            0 => StatusCode::OK,
-            _ => request.on_failure[usize::from(failures == written)],
-        };
-        Ok(reply.finish(status, request.warning.clone()))
+        let [some_failed, all_failed] = request.on_failure;
+        let status = if failures > 0 && failures == written { all_failed } else { StatusCode::OK };
+        let mut response = reply.finish(status, request.warning.clone());
+        if (1..written).contains(&failures) {
+            response.extensions_mut().insert(ChosenStatus(some_failed));
+        }
+        Ok(response)
     }
 
     fn skip_unreadable(&mut self) {

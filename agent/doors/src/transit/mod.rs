@@ -15,12 +15,14 @@ mod system;
 use std::pin::pin;
 
 use axum::response::Response;
+use bytes::Bytes;
 use http::StatusCode;
 use http::request::Parts;
 use kesbox_node::gate::{Allowed, Exchange, Failure};
 use kesbox_node::routes;
 use kesbox_policy::{Operation, Request};
 
+use self::batch::ChosenStatus;
 use self::fields::Fields;
 use self::reply::{Error, Result};
 use self::route::{NoRoute, Route};
@@ -42,13 +44,16 @@ pub(crate) fn claim<'a>(
         let found = route::find(&head.method, path, head.uri.query().unwrap_or_default(), mounts);
         let is_for_vault = || {
             route::under_mount(path, mounts).is_some()
-                || ["/v1/sys/", AUTH].iter().any(|prefix| path.starts_with(prefix))
+                || path.starts_with("/v1/sys/")
                 || (["x-vault-request", "x-vault-token"]
                     .iter()
                     .any(|name| head.headers.contains_key(*name))
                     && Request::parse(path).is_none())
         };
-        (!mounts.is_empty() && (found.is_ok() || is_for_vault())).then_some(found)
+        if !mounts.is_empty() && (found.is_ok() || is_for_vault()) {
+            return Some(found);
+        }
+        path.starts_with(AUTH).then_some(Err(NoRoute::Path))
     })
 }
 
@@ -70,8 +75,8 @@ pub(crate) async fn respond(
             Ok((route, _)) => route,
             Err(why) => return why.into(),
         };
-        let outcome =
-            codec::within_its_time(exchange, pin!(handle(exchange, route, head, body))).await;
+        let handling = handle(connection, exchange, route, head, body);
+        let outcome = codec::within_its_time(exchange, pin!(handling)).await;
         let late = || Err(Error::Door(StatusCode::GATEWAY_TIMEOUT, "request timed out".into()));
         outcome.unwrap_or_else(late).unwrap_or_else(|error| {
             let (status, message, cause) = error.explain(route);
@@ -81,10 +86,16 @@ pub(crate) async fn respond(
             reply::error(status, &message)
         })
     };
-    connection.core.gate.serve(&connection.caller, head.method.as_str(), &judged, answer).await
+    let (gate, method) = (&connection.core.gate, head.method.as_str());
+    let mut response = gate.serve(&connection.caller, method, &judged, answer).await;
+    if let Some(ChosenStatus(status)) = response.extensions_mut().remove() {
+        *response.status_mut() = status;
+    }
+    response
 }
 
 async fn handle(
+    connection: &Connection,
     exchange: &Exchange<'_>,
     route: Route<'_>,
     head: &Parts,
@@ -92,15 +103,15 @@ async fn handle(
 ) -> Result {
     let allowed = exchange.allow().await?;
     refuse_headers(head)?;
-    body.make_room(codec::room_for_reply(route.operation())).await;
-    let limit = routes::route(Operation::KeyDecrypt).max_body;
-    let json = body.read(head, limit).await.map_err(|error| match error {
-        BodyError::BrokenOff => Error::from("failed to parse JSON input: it was broken off"),
-        BodyError::TooLong => Error::Door(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the request is over the limit of {limit} bytes").into(),
-        ),
-    })?;
+    let json = match codec::room_for_reply(route.operation()) {
+        0 => read_body(head, body).await?,
+        // These routes take no fields, and a long body would take room a second time.
+        room => {
+            body.skip(head).await;
+            body.make_room(room).await;
+            exchange.confirm().await.map(|_| Bytes::new())?
+        }
+    };
     let fields = Fields::parse(&json)?;
     // All that wait are boxed but the busiest, so that this future stays small.
     match (allowed, route) {
@@ -122,13 +133,27 @@ async fn handle(
         (Allowed::KeyDelete(pass), _) => {
             Ok(Box::pin(pass.delete()).await.map(|()| reply::no_content())?)
         }
-        (Allowed::KeyList(pass), _) => Box::pin(keys::list(pass)).await,
+        (Allowed::KeyList(pass), _) => {
+            let _turn = Box::pin(connection.core.admission.listings.acquire()).await;
+            Box::pin(keys::list(pass)).await
+        }
         (Allowed::Version(_), _) => Ok(system::about(route)),
         (Allowed::Ready(pass), _) => Box::pin(system::health(pass)).await,
         (Allowed::IdentitySelf(pass), _) => system::token(pass, route),
         // No route of this door maps onto any other operation.
         _ => Err(Failure::Prohibited.into()),
     }
+}
+
+async fn read_body(head: &Parts, body: &mut RequestBody) -> Result<Bytes> {
+    let limit = routes::route(Operation::KeyDecrypt).max_body;
+    body.read(head, limit).await.map_err(|error| match error {
+        BodyError::BrokenOff => Error::from("failed to parse JSON input: it was broken off"),
+        BodyError::TooLong => Error::Door(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the request is over the limit of {limit} bytes").into(),
+        ),
+    })
 }
 
 /// A caller who sets these expects another key, or a reply that hides its plaintext.

@@ -9,7 +9,7 @@ use super::Connection;
 use super::admission::Holder;
 
 /// The ledger hears only of whole steps, so that small requests never take its lock.
-const STEP: usize = 32 << 10;
+const STEP: usize = 8 << 10;
 
 struct Account<'a> {
     connection: &'a Connection,

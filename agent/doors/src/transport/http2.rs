@@ -16,6 +16,7 @@ use http::header::CONTENT_LENGTH;
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
+use kesbox_node::gate::drawing_once;
 use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
@@ -54,19 +55,20 @@ pub(super) async fn serve<S: Service>(
     let Ok(mut http) = Box::pin(handshake).await else { return };
 
     let mut closing = closing.fuse();
-    let mut exchanges = FuturesUnordered::new();
+    let mut waiting = FuturesUnordered::new();
     let mut in_h2 = connection.meter.hold(0);
     poll_fn(|context| {
         if closing.poll_unpin(context).is_ready() {
             http.graceful_shutdown();
         }
-        let earlier = exchanges.len();
+        let mut arrived = Vec::new();
         // Every accept flushes, so nothing is answered until all that has arrived is accepted.
         while let Poll::Ready(accepted) = http.poll_accept(context) {
             let Some(Ok((request, mut reply))) = accepted else { return Poll::Ready(()) };
             // A stream that the client has reset no longer counts for h2, but its work goes on.
-            if exchanges.len() < 2 * streams as usize && !connection.is_distrusted.get() {
-                exchanges.push(exchange::<S>(&connection, request, reply));
+            let has_room = waiting.len() + arrived.len() < 2 * streams as usize;
+            if has_room && !connection.is_distrusted.get() {
+                arrived.push((request, reply));
             } else {
                 reply.send_reset(Reason::REFUSED_STREAM);
             }
@@ -77,9 +79,18 @@ pub(super) async fn serve<S: Service>(
             return Poll::Ready(());
         }
         // Most new streams are gone by the next turn, so they count only from then.
-        in_h2.set(wired.saturating_sub(exchanges.len() - earlier) * STREAM_BYTES);
+        in_h2.set(wired.saturating_sub(arrived.len()) * STREAM_BYTES);
         // Sending wakes this task again, after the core's other connections have had a turn.
-        while let Poll::Ready(Some(_)) = exchanges.poll_next_unpin(context) {}
+        drawing_once(arrived.len(), || {
+            // Most finish at once, and each then leaves its memory to the next, still in cache.
+            for (request, reply) in arrived {
+                let mut exchange = Box::pin(exchange::<S>(&connection, request, reply));
+                if exchange.poll_unpin(context).is_pending() {
+                    waiting.push(exchange);
+                }
+            }
+            while let Poll::Ready(Some(_)) = waiting.poll_next_unpin(context) {}
+        });
         if windows.adjust(&mut http, &connection.long_bodies) {
             context.waker().wake_by_ref();
         }

@@ -21,7 +21,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use arc_swap::ArcSwap;
 use kesbox_keystore::{KeyError, Keystore, Moment};
-use kesbox_policy::{BundleError, Identity, Rules, Trust, UnverifiedBundle};
+use kesbox_policy::{BundleError, Identity, Operation, Request, Rules, Trust, UnverifiedBundle};
 use tokio::sync::{Mutex, Notify};
 use tokio::time::timeout;
 
@@ -81,6 +81,8 @@ pub enum RulesError {
     NotSigned,
     #[error("neither the active bundle nor the pushed one lets this identity push")]
     NotPermitted,
+    #[error("the rules have changed, and no longer allow this")]
+    Revoked,
     #[error("other nodes keep recording bundles or blocks at the same time; try again")]
     Conflict,
     /// The key store's fault, or the audit log's.
@@ -169,12 +171,25 @@ impl RuleSource {
         let bundle = tokio::task::spawn_blocking(move || UnverifiedBundle::read(&archive))
             .await
             .map_err(anyhow::Error::from)??;
-        self.mode.lock().await.fleet()?.accept(&bundle, source).await
+        let mut mode = self.mode.lock().await;
+        if let Source::Push(by) = source {
+            self.still_allows(&by, Operation::BundlePush.path())?;
+        }
+        mode.fleet()?.accept(&bundle, source).await
     }
 
     /// Cuts an identity off on every node of the fleet. Do not drop the future midway.
     pub async fn block(&self, identity: Identity, by: Identity) -> Result<Block, RulesError> {
-        Ok(self.mode.lock().await.fleet()?.block(identity, by).await?)
+        let mut mode = self.mode.lock().await;
+        self.still_allows(&by, &format!("{}{identity}", Operation::IdentityBlock.path()))?;
+        Ok(mode.fleet()?.block(identity, by).await?)
+    }
+
+    /// For whoever holds `mode`: the change that held it before may have blocked the caller.
+    fn still_allows(&self, caller: &Identity, path: &str) -> Result<(), RulesError> {
+        let (rules, request) = (self.parts.rules.load(), Request::parse(path));
+        let is_allowed = request.is_some_and(|request| rules.check(caller, &request).is_ok());
+        is_allowed.then_some(()).ok_or(RulesError::Revoked)
     }
 
     /// Renews the lease as of some moment during this call. So a node that wakes from a pause
