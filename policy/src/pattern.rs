@@ -129,6 +129,11 @@ impl Pattern {
         self.routes &= self.routes_where(keep);
     }
 
+    /// Whether it matches some of these routes, and no other.
+    pub(crate) fn is_only_for(&self, operations: &[Operation]) -> bool {
+        self.routes != 0 && self.routes & self.routes_where(|it| !operations.contains(&it)) == 0
+    }
+
     /// Whether the rule matches the operation's path followed by `argument`.
     #[inline]
     pub(crate) fn matches(&self, operation: Operation, argument: &str) -> bool {

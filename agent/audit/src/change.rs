@@ -72,10 +72,6 @@ impl Change {
         Self { subject, details: Map::new() }
     }
 
-    pub fn is(&self, action: Action) -> bool {
-        self.subject.action == json!(action)
-    }
-
     /// Names the client that asked for the change.
     pub fn by(mut self, identity: Identity) -> Self {
         self.subject.identity = Some(identity);

@@ -75,6 +75,7 @@ pub fn status_of(failure: &Failure) -> StatusCode {
         Failure::Key(KeyError::NotFound) => StatusCode::NOT_FOUND,
         Failure::Mismatch(_)
         | Failure::MovingFromKes
+        | Failure::Rules(RulesError::NeedsUpgrade(_))
         | Failure::Key(
             KeyError::NoHmacKey
             | KeyError::NothingDeleted

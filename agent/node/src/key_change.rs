@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use kesbox_audit::{Action, Change, PendingChange};
+use kesbox_audit::{Change, PendingChange};
 use kesbox_keystore::{Approver, KeyError, Keystore};
 use kesbox_policy::{Identity, Rate, Request, Rules};
 use parking_lot::Mutex;
@@ -30,8 +30,6 @@ pub(crate) struct Asker {
 struct Approval {
     node: Arc<Node>,
     asker: Option<Asker>,
-    /// Whether it makes key material, which a KES that serves beside us would not have.
-    adds_material: bool,
     progress: Mutex<Progress>,
 }
 
@@ -51,10 +49,8 @@ impl Node {
         asker: Option<Asker>,
         work: impl FnOnce(Keystore) -> F,
     ) -> (Result<T>, Option<Grounds>) {
-        let adding = [Action::KeyCreate, Action::KeyImport, Action::KeyRotate];
-        let adds_material = adding.into_iter().any(|action| change.is(action));
         let progress = Progress { unlogged: Some(change), ..Progress::default() }.into();
-        let approval = Arc::new(Approval { node: self.clone(), asker, adds_material, progress });
+        let approval = Arc::new(Approval { node: self.clone(), asker, progress });
         let outcome = work(self.keystore.approved_by(approval.clone())).await;
         let Progress { logged, refusal, grounds, .. } =
             std::mem::take(&mut *approval.progress.lock());
@@ -67,14 +63,16 @@ impl Node {
 }
 
 impl Approver for Approval {
-    fn approves(&self, generation: u64) -> BoxFuture<'_, bool> {
+    fn approves(&self, generation: u64, adds_versions: bool) -> BoxFuture<'_, bool> {
         let note = |refusal| self.progress.lock().refusal = Some(refusal);
-        self.approve(generation).map(move |outcome| outcome.map_err(note).is_ok()).boxed()
+        self.approve(generation, adds_versions)
+            .map(move |outcome| outcome.map_err(note).is_ok())
+            .boxed()
     }
 }
 
 impl Approval {
-    async fn approve(&self, generation: u64) -> Result<()> {
+    async fn approve(&self, generation: u64, adds_versions: bool) -> Result<()> {
         let node = &self.node;
         let mut payer = None;
         if let Some(Asker { identity, path, condition }) = &self.asker {
@@ -84,7 +82,8 @@ impl Approval {
             payer = Some((*identity, rates?.changes.unwrap_or(Rate::OF_CHANGES)));
             condition(&rules)?;
         }
-        if self.adds_material && node.kes_move.is_under_way_at(&node.keystore, generation).await? {
+        // A KES that serves beside us would not have them.
+        if adds_versions && node.kes_move.is_under_way_at(&node.keystore, generation).await? {
             return Err(Failure::MovingFromKes);
         }
         // A later attempt at the same change is logged and paid for already.

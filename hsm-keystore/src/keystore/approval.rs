@@ -13,7 +13,7 @@ use super::follow::View;
 pub trait Approver: Send + Sync {
     /// The change commits only while the store's documents are still of this generation, so an
     /// answer that takes them into account cannot be overtaken by a block or a bundle.
-    fn approves(&self, generation: u64) -> BoxFuture<'_, bool>;
+    fn approves(&self, generation: u64, adds_versions: bool) -> BoxFuture<'_, bool>;
 }
 
 impl Keystore {
@@ -24,13 +24,13 @@ impl Keystore {
 
     /// Every change that a client can ask for commits through here.
     pub(super) async fn commit_approved(&self, view: &View, write: &Write) -> Result<bool> {
-        self.seek_approval(view).await?;
+        self.seek_approval(view, write.new_versions > 0).await?;
         self.inner.commit(view, write).await
     }
 
-    pub(super) async fn seek_approval(&self, view: &View) -> Result<()> {
+    pub(super) async fn seek_approval(&self, view: &View, adds_versions: bool) -> Result<()> {
         match &self.approver {
-            Some(approver) if !approver.approves(view.generation).await => {
+            Some(approver) if !approver.approves(view.generation, adds_versions).await => {
                 Err(KeyError::NotApproved)
             }
             _ => Ok(()),

@@ -7,7 +7,9 @@ use super::access::Attempts;
 use super::draft::{Draft, new_key};
 use super::error::{KeyError, Result};
 use super::follow::View;
-use super::format::{Action, Edit, Id, KeyInfo, Record, StoredVersion, VersionInfo, path};
+use super::format::{
+    Action, Edit, Id, KeyInfo, MOST_VERSIONS, Record, StoredVersion, VersionInfo, path,
+};
 use super::{Keystore, Version};
 use crate::crypto::{Cipher, HmacKey};
 use crate::kes_file::KesKey;
@@ -144,7 +146,10 @@ impl Keystore {
         loop {
             let mut draft = self.draft(name).await?;
             draft.record.restore(ids)?;
-            if !draft.is_current_of_oldest_key().await? {
+            // Or one person could put a deleted key out of reach, by rotating its successor.
+            let must_do_without =
+                draft.record.versions.len() >= MOST_VERSIONS && draft.record.current().is_some();
+            if !must_do_without && !draft.is_current_of_oldest_key().await? {
                 let hmac = match draft.record.hmac_sources().next().is_some() {
                     true => draft.hmac_key().await?,
                     false => Some(HmacKey::generate()),
@@ -166,7 +171,7 @@ impl Keystore {
             let mut draft = self.draft(name).await?;
             draft.record.purge(doomed)?;
             // These copies go first: once the record has lost a version, no purge can name it.
-            self.seek_approval(&draft.view).await?;
+            self.seek_approval(&draft.view, false).await?;
             self.inner.purge_set_aside(name, doomed).await?;
             if draft.commit().await? {
                 return Ok(());

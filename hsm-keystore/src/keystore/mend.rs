@@ -3,7 +3,7 @@
 use super::access::{Attempts, Write};
 use super::error::{KeyError, Result};
 use super::follow::View;
-use super::format::{Digest, Edit, Record, Subject};
+use super::format::{Digest, Edit, Record, Subject, Tip};
 use super::{Backup, Finding, Keystore};
 
 impl Keystore {
@@ -39,7 +39,7 @@ impl Keystore {
             if let Err(newer @ KeyError::Newer(_)) = found.record {
                 return Err(newer);
             }
-            let Ok(Some(mut record)) = backup.record(&view.auth.accepting_from(0), name) else {
+            let Some(mut record) = self.trusted_record(&view, backup, name).await? else {
                 return Ok(false);
             };
             let is_better = stored.is_none_or(|stored| record.edit.number > stored.number);
@@ -52,7 +52,7 @@ impl Keystore {
             }
             self.seal_afresh(&view, name, &mut record).await?;
             let seen = self.inner.seen.edits(&[Subject::Key(name.into())]).await?;
-            if seen != [Some(record.edit)] {
+            if seen != [Some(record.edit)] || backup.record(&view.auth, name).is_err() {
                 self.inner.set_aside(&found).await?;
             }
             let mut write = Write::default();
@@ -62,6 +62,40 @@ impl Keystore {
             }
             attempts.again()?;
         }
+    }
+
+    /// Those who were removed can forge a record under an earlier store key. So it counts only if
+    /// the store's own journal shows its edit to be as old, and then they knew all its versions.
+    async fn trusted_record(
+        &self,
+        view: &View,
+        backup: &Backup,
+        name: &str,
+    ) -> Result<Option<Record>> {
+        let auth = &view.auth;
+        if let Ok(record) = backup.record(auth, name) {
+            return Ok(record);
+        }
+        let of_epoch =
+            |epoch| Some((epoch, backup.record(&auth.accepting_from(epoch), name).ok()??));
+        let Some((epoch, record)) = (0..auth.epoch()).rev().find_map(of_epoch) else {
+            return Ok(None);
+        };
+        let mut entries =
+            backup.journal().filter_map(|(at, stored)| Tip::decode(auth, at, stored.into()));
+        let made_it = |tip: &Tip| tip.entry.changes.iter().any(|it| it.edit == record.edit);
+        let Some(Tip { mut position, .. }) = entries.find(made_it) else { return Ok(None) };
+        if position.epoch > epoch {
+            return Ok(None);
+        }
+        // An entry under the present key pins all those before it.
+        while position.epoch < auth.epoch() {
+            match self.inner.entries_after(auth, position).await?.and_then(|mut all| all.pop()) {
+                Some(later) => position = later.position,
+                None => return Ok(None),
+            }
+        }
+        Ok(Some(record))
     }
 
     async fn mend_seals(&self, name: &str) -> Result<bool> {

@@ -11,6 +11,8 @@ mod documents;
 mod draft;
 mod error;
 mod follow;
+#[cfg(all(test, feature = "simulation"))]
+mod forgeries;
 mod format;
 mod health;
 mod history;

@@ -21,6 +21,11 @@ impl Keystore {
         Ok(view.auth.format() < NEWEST_FORMAT || view.header.accepts_earlier_key())
     }
 
+    /// Whether nodes of the first release may be sharing the store.
+    pub async fn is_format_1(&self) -> Result<bool> {
+        Ok(self.inner.sync().await?.auth.format() == 1)
+    }
+
     /// Converts the store to the newest format, or finishes any replacement of its key. Earlier
     /// releases refuse the store from the first write on.
     pub async fn upgrade(&self, progress: impl Fn(Progress)) -> Result<Rewrapped> {
@@ -79,7 +84,9 @@ impl Inner {
         if let Some(same) = view.as_ref().filter(|view| view.stored_header == stored) {
             return Ok(same.auth.clone());
         }
-        let unchecked = peek(path::HEADER, stored)?;
+        let unchecked: Header = peek(path::HEADER, stored)?;
+        // Only the HSM ties a key to its epoch. Whoever has an earlier key could claim a later one.
+        let view = view.filter(|view| view.auth.epoch() == unchecked.epoch());
         let known = view.and_then(|view| Authenticator::of(&unchecked, view.auth.expose()).ok());
         match known.filter(|auth| auth.decode_header(stored).is_ok()) {
             Some(auth) => Ok(auth.into()),

@@ -5,7 +5,9 @@
 
 use std::cmp::Ordering;
 
-use super::{BundleError, Candidate, Manifest, VerifiedBundle};
+use super::{BundleError, Candidate, Manifest, Purge, VerifiedBundle};
+use crate::operation::Operation;
+use crate::rate::Rates;
 use crate::rules::Rules;
 use crate::trust::is_same_person;
 
@@ -60,6 +62,22 @@ impl VerifiedBundle {
         // A new key store may be handed a bundle whose author has since left and been replaced.
         let [primary, _] = self.attestations();
         self.manifest().check_author(last.and(primary.holder.as_deref()))
+    }
+
+    /// What in it the first release cannot read, if anything.
+    pub fn new_feature(&self) -> Option<&'static str> {
+        const NEW: [Operation; 3] =
+            [Operation::KeyRotateHmac, Operation::KeyRetire, Operation::KeyListDeleted];
+        let Manifest { keys, purge, .. } = self.manifest();
+        let policies = || self.rules.iter().flat_map(Rules::policies);
+        let mut patterns = policies().flat_map(|policy| policy.patterns().into_iter().flatten());
+        let features = [
+            ("`keys`", !keys.is_empty()),
+            ("`purge`", purge.iter().any(|entry| matches!(entry, Purge::Version(_)))),
+            ("`rate`", policies().any(|policy| policy.source().rate != Rates::default())),
+            ("a rule for a new route", patterns.any(|pattern| pattern.is_only_for(&NEW))),
+        ];
+        features.into_iter().find_map(|(feature, is_used)| is_used.then_some(feature))
     }
 }
 

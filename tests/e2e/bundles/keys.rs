@@ -46,7 +46,9 @@ fn not_even_root_deletes_or_retires_a_protected_key() {
     let node = &site.node;
     sign(&site, 2, "keys", json!([{"match": "[b-z]*", "protect": true}]));
     node.cli(&["key", "rotate", "b"]).succeeds();
-    for command in [&["rm", "b"][..], &["rm", "a", "b"], &["retire", "b", "1"]] {
+    for command in
+        [&["rm", "b"][..], &["rm", "a", "b"], &["retire", "b", "1"], &["rotate", "--hmac", "b"]]
+    {
         assert_mentions(&node.cli(&["key"]).args(command).fails(), &["bundle protects"]);
     }
     assert_eq!(node.root_client().delete("/v1/key/delete/b").status, 403);
@@ -82,4 +84,28 @@ fn a_key_that_cannot_rotate_shows_as_overdue() {
     sign(&site, 2, "keys", json!([{"match": "*", "rotate_every": "90d"}]));
     eventually("it is overdue", || site.metric("kesbox_keys_overdue") == 1.0);
     assert_mentions(&site.node.cli(&["status"]).fails(), &["overdue for rotation: b"]);
+}
+
+#[test]
+fn while_the_first_release_may_be_serving_no_bundle_is_pushed_that_it_cannot_read() {
+    let mut site = Site::uninitialised();
+    site.node.use_first_release(true).init().use_first_release(false);
+    let first = site.release(1, "a");
+    site.node.start();
+    site.wait_for(&site.node, &first);
+    let with = |manifest_keys: Value, field: &str, of_policy: Value| {
+        let (mut manifest, mut policies) = (site.manifest(2), site.policies("a"));
+        (manifest["keys"], policies["app"][field]) = (manifest_keys, of_policy);
+        site.push(&site.operator, &site.fleet.signed(&manifest, policies)).run()
+    };
+    let protecting = || with(json!([{"match": "a", "protect": true}]), "deny", json!([]));
+    for refused in [
+        protecting(),
+        with(json!([]), "rate", json!({"requests": "5/s"})),
+        with(json!([]), "deny", json!(["/v1/key/retire/*"])),
+    ] {
+        assert_mentions(&refused.failure(), &["store upgrade"]);
+    }
+    site.node.local(&["store", "upgrade"]).succeeds();
+    protecting().success();
 }

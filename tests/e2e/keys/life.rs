@@ -177,3 +177,15 @@ fn a_replaced_hmac_key_never_comes_back() {
     key(&node, &["restore", "key", "3"]).success();
     assert_eq!(hmac(&client, "key"), new);
 }
+
+#[test]
+fn rotating_its_successor_to_the_limit_does_not_keep_a_deleted_key_from_being_restored() {
+    let node = Node::running();
+    let client = node.root_client();
+    let old = Sample::of_new_key(&client, "key");
+    delete(&client, "key").ok();
+    client.create_key("key");
+    assert_eq!((0..400).filter(|_| change(&client, "rotate", "key").status == 200).count(), 398);
+    key(&node, &["restore", "key"]).success();
+    old.opens(&client);
+}

@@ -34,6 +34,7 @@ fn no_key_is_made_between_the_proof_and_the_end_of_the_move() {
     let (store, old, mut new) = sides();
     // A node that has made a key before must notice the move all the same.
     new.root_client().create_key("own");
+    new.root_client().post("/v1/key/rotate/own", json!({})).ok();
     new.root_client().delete("/v1/key/delete/own").ok();
     let result = report(&mut beside(&store, &old.url(), &old, &new), 0);
     assert_eq!(result["compared"], json!({"proved": 2, "differences": {}}));
@@ -45,6 +46,8 @@ fn no_key_is_made_between_the_proof_and_the_end_of_the_move() {
             let reply = root.post(&format!("/v1/key/{path}"), import.clone());
             assert!(reply.status == 409 && reply.text.contains("migrate --finish"), "{reply:?}");
         }
+        let superseded = root.post("/v1/key/restore/own", json!({"versions": ["1"]}));
+        assert!(superseded.text.contains("migrate --finish"), "{superseded:?}");
         // MinIO creates its default key at every start.
         root.send(Method::POST, "/v1/key/create/first", "").is_error(400, "key already exists");
         root.generate("first", b"");

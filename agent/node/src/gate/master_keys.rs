@@ -83,7 +83,8 @@ impl Pass<'_, op::KeyRotateHmac> {
         let rotate =
             async |keys: Keystore, name: String, by| keys.rotate_with_hmac(&name, by).await;
         let change = Change::new(Action::KeyRotate).with("hmac", true);
-        Ok(self.described(self.change(change, "rotated with its HMAC key", always, rotate).await?))
+        let rotating = self.change(change, "rotated with its HMAC key", self.unprotected(), rotate);
+        Ok(self.described(rotating.await?))
     }
 }
 

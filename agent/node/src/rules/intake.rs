@@ -58,6 +58,14 @@ impl SignedRules {
             bundle.candidate().steps_from(last)?;
             if let Some(incoming) = incoming {
                 incoming.verified.may_follow(last)?;
+                // Nodes of the first release would keep their earlier rules. A published bundle
+                // reaches them anyway, and refusing it here would only add to the stale nodes.
+                if let Some(feature) = incoming.verified.new_feature()
+                    && matches!(source, Source::Push(_) | Source::RescuePush(_))
+                    && self.parts.keystore.is_format_1().await.map_err(anyhow::Error::from)?
+                {
+                    return Err(RulesError::NeedsUpgrade(feature));
+                }
                 self.needs_sync = true;
                 match self.records.put_bundle(bundle).await {
                     Err(RulesError::Conflict) => continue,

@@ -83,6 +83,8 @@ pub enum RulesError {
     NotPermitted,
     #[error("the rules have changed, and no longer allow this")]
     Revoked,
+    #[error("the first release cannot read {0} in a bundle; run `kesbox store upgrade` first")]
+    NeedsUpgrade(&'static str),
     #[error("other nodes keep recording bundles or blocks at the same time; try again")]
     Conflict,
     /// The key store's fault, or the audit log's.
