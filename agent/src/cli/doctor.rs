@@ -104,7 +104,8 @@ fn tls(config: &Config) -> Result<Vec<Finding>> {
             Good(format!("{setting} is valid until {text}"))
         })
     });
-    findings.collect()
+    let flaws = acceptor.ca_flaws.iter().map(|flaw| Ok(Warning(format!("tls.ca: {flaw}"))));
+    findings.chain(flaws).collect()
 }
 
 fn secrets(config: &Config) -> Result<Vec<Finding>> {

@@ -41,13 +41,7 @@ impl Candidate {
 
     /// Whether its version may be the very next after `last`, or a fleet's first.
     pub fn steps_from(&self, last: Option<&Self>) -> Result<Succession, BundleError> {
-        let (version, from) =
-            (self.manifest().version, last.map_or(0, |last| last.manifest().version));
-        let long = from.saturating_add(LONGEST_STEP).min(LAST_EXACT);
-        let highest = long.max(from.saturating_add(SHORT_STEP));
-        if version > highest {
-            return Err(BundleError::VersionLeap { version, highest });
-        }
+        self.manifest().check_step(last.map_or(0, |last| last.manifest().version))?;
         last.map_or(Ok(Succession::Newer), |last| self.succeeds(last))
     }
 }
@@ -82,6 +76,13 @@ impl VerifiedBundle {
 }
 
 impl Manifest {
+    /// Refuses a version so far past `from` that it could leave no room for later ones.
+    pub fn check_step(&self, from: u64) -> Result<(), BundleError> {
+        let long = from.saturating_add(LONGEST_STEP).min(LAST_EXACT);
+        let (version, highest) = (self.version, long.max(from.saturating_add(SHORT_STEP)));
+        if version > highest { Err(BundleError::VersionLeap { version, highest }) } else { Ok(()) }
+    }
+
     /// `holder` is the primary signer's, if the trust file names one. With a free choice of
     /// `author`, a secondary could write a change and then approve it.
     pub fn check_author(&self, holder: Option<&str>) -> Result<(), BundleError> {

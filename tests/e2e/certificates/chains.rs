@@ -211,3 +211,22 @@ fn version_1_is_served_and_presented() {
     });
     assert!(site.serves(&["leaf.crt"]));
 }
+
+#[test]
+fn doctor_names_an_authority_that_can_vouch_for_no_client() {
+    let (openssl, mut node) = (OpenSsl::new(), Node::configured());
+    node.init().set("tls.ca", openssl.path("ca.crt").to_str());
+    openssl.request("ca", P256, "/CN=ours");
+    for (extensions, expected) in [
+        (CA, None),
+        ("basicConstraints=CA:FALSE", Some("not marked as a CA")),
+        ("basicConstraints=CA:TRUE\nkeyUsage=digitalSignature", Some("not marked as a CA")),
+        ("basicConstraints=CA:TRUE\nextendedKeyUsage=serverAuth", Some("clientAuth")),
+    ] {
+        openssl.sign("ca", "ca", extensions, "-days 100");
+        let said = node.local(&["doctor"]).run().stdout;
+        let warning = said.lines().find(|line| line.contains("tls.ca:"));
+        assert_eq!(warning.is_some(), expected.is_some(), "{extensions}: {said}");
+        assert!(warning.zip(expected).is_none_or(|(line, words)| line.contains(words)), "{said}");
+    }
+}

@@ -141,7 +141,7 @@ fn a_renewed_certificate_for_etcd_is_taken_up_and_a_bad_file_is_not() {
     assert!(!node.log().contains("at the next start"));
 
     for (file, bad, good, reason) in [
-        ("key", &refused.key_file, &etcd.client.key_file, "etcd endpoint"),
+        ("key", &refused.key_file, &etcd.client.key_file, "does not belong"),
         ("ca", &refused.key_file, &etcd.pki.ca_file(), "etcd.ca"),
     ] {
         put(&node, file, bad);

@@ -49,6 +49,7 @@ pub struct Acceptor {
     pub expiry: Timestamp,
     /// When the last of the client authorities expires.
     pub ca_expiry: Option<Timestamp>,
+    pub ca_flaws: Vec<String>,
     /// The client authorities' public keys, for the audit log. `None` is `tls.auth: off`.
     pub authorities: Option<Vec<Identity>>,
 }
@@ -81,6 +82,7 @@ impl Acceptor {
         let own = key_pair::new(chain, &key)
             .with_context(|| format!("tls.key: {} and {cert}", settings.key.display()))?;
         let trusted = authorities.map(Authorities::new).transpose().context("tls.ca")?;
+        let ca_flaws = trusted.iter().flat_map(Authorities::flaws).collect();
         let verifier = Arc::new(ClientVerifier::new(trusted, settings.certificate_required));
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
@@ -96,6 +98,7 @@ impl Acceptor {
             retired: CancellationToken::new(),
             expiry,
             ca_expiry,
+            ca_flaws,
             authorities,
         })
     }

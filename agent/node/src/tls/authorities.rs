@@ -12,6 +12,7 @@ use x509_parser::certificate::X509Certificate;
 use x509_parser::oid_registry as oid;
 use x509_parser::public_key::PublicKey;
 use x509_parser::signature_algorithm::SignatureAlgorithm;
+use x509_parser::x509::X509Version;
 
 use super::{aws_lc, certificate};
 
@@ -69,6 +70,24 @@ impl Authorities {
 
     pub(super) fn subjects(&self) -> Vec<DistinguishedName> {
         self.by_subject.keys().map(|subject| subject.clone().into()).collect()
+    }
+
+    /// Why some of them cannot vouch for clients, for an operator to hear before a client does.
+    pub(super) fn flaws(&self) -> Vec<String> {
+        let flaw = |der| {
+            if let Err(distrust) = check_path(&[der], Usage::Client, UnixTime::now()) {
+                return Some(distrust.message);
+            }
+            let parsed = certificate::parse(der, true).ok()?;
+            let may_sign = (parsed.is_ca() || parsed.version() == X509Version::V1)
+                && parsed
+                    .key_usage()
+                    .is_ok_and(|usage| usage.is_none_or(|it| it.value.key_cert_sign()));
+            let subject = shown(parsed.subject());
+            (!may_sign)
+                .then(|| format!("[{subject}] is not marked as a CA, so it admits only itself"))
+        };
+        self.by_subject.values().flatten().filter_map(flaw).collect()
     }
 
     /// Returns when the first certificate on the path that it found expires.

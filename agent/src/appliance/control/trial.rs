@@ -45,6 +45,7 @@ impl Control {
             "settings {version} are not newer than settings {in_force}, which are in force; \
              sign a higher version"
         );
+        verified.manifest().check_step(in_force)?;
         let (bundle, key) = (verified.bundle(), &self.state()?.sealing_key);
         let settings =
             Settings::of_bundle(bundle.candidate(), &current.content.name, key, Some(&current))?;
