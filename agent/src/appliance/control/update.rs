@@ -45,7 +45,6 @@ impl Control {
             version > running,
             "image {version} is not newer than image {running}, which is running"
         );
-        verified.manifest().check_step(running)?;
         let update = Update::of_bundle(verified.bundle().candidate())?;
         channel.send(&())?;
 
