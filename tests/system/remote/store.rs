@@ -1,13 +1,15 @@
 //! The orders that move or repair the store.
 
 use std::fs::{self, File};
+use std::path::PathBuf;
 
-use kesbox_harness::{Daemon, Run, eventually};
+use kesbox_harness::{Daemon, Run, eventually, tool};
 use serde_json::json;
 
 use super::edited;
 use crate::appliance::enrolled;
-use crate::rig::assert_contains;
+use crate::rig::build::binary;
+use crate::rig::{Container, Site, assert_contains};
 
 #[test]
 fn a_rewrap_moves_the_store_to_the_key_that_signed_settings_name() {
@@ -87,4 +89,24 @@ fn a_backup_is_restored_beside_the_old_store_and_its_loss_accepted() {
     site.command(&["store-check"]).fails();
     assert_contains(&site.carry_out("mend", &["--backup", "newer.backup"]).succeeds(), "Put back");
     site.assert_decrypts("app", &data_key);
+}
+
+#[test]
+fn the_first_releases_appliance_can_go_back_until_an_order_upgrades_its_store() {
+    let first = PathBuf::from(tool("kesbox-a32eb5d").get_program());
+    let mut appliance = Container::appliance_of(&first);
+    let site = Site::for_container(appliance.notice());
+    site.enrol_and_serve(&["--trial-token"]);
+    let mut keys = vec![("of-the-first", site.new_key("of-the-first"))];
+    for (name, program) in [("on-trial", binary()), ("gone-back", first), ("updated", binary())] {
+        appliance.power_cycle_into(&program);
+        appliance.notice();
+        site.wait_until_ready();
+        keys.push((name, site.new_key(name)));
+        site.client().post("/v1/key/rotate/of-the-first", json!({})).ok();
+        keys.iter().for_each(|(name, key)| site.assert_decrypts(name, key));
+    }
+    assert_contains(&site.carry_out("upgrade", &[]).succeeds(), "4 keys are in format 2");
+    keys.iter().for_each(|(name, key)| site.assert_decrypts(name, key));
+    assert_contains(&site.command(&["store-check"]).succeeds(), "sound: 4 keys");
 }

@@ -32,18 +32,24 @@ impl Container {
 
     /// The appliance's own root. Folders stand for its partitions, and a file for the LUKS header.
     pub fn appliance() -> Self {
-        Self::appliance_with(None)
+        Self::appliance_of(&binary())
+    }
+
+    /// The same, with another release's program in it.
+    pub fn appliance_of(program: &Path) -> Self {
+        Self::appliance_with(program, None)
     }
 
     /// The built-in token's folder stands for an HSM that both reach.
     pub fn appliance_with_token_of(other: &Self) -> Self {
         let token = other.path("state/hsm");
-        Self::appliance_with(Some(format!("--bind={}:/var/lib/kesbox/hsm", token.display())))
+        let option = format!("--bind={}:/var/lib/kesbox/hsm", token.display());
+        Self::appliance_with(&binary(), Some(option))
     }
 
-    fn appliance_with(option: Option<String>) -> Self {
+    fn appliance_with(program: &Path, option: Option<String>) -> Self {
         Self::start(&IMAGE_ROOT, |folder| {
-            fs::copy(binary(), folder.join("root/usr/bin/kesbox")).unwrap();
+            fs::copy(program, folder.join("root/usr/bin/kesbox")).unwrap();
             write(&folder.join("state/appliance/disk.key"), "inner key");
             fs::create_dir(folder.join("boot")).unwrap();
             File::create(folder.join("luks")).unwrap().set_len(20 << 20).unwrap();
@@ -128,6 +134,13 @@ impl Container {
     /// Kills everything in it, and boots it again with a new network.
     pub fn power_cycle(&mut self) {
         self.cut_power();
+        self.boot();
+    }
+
+    /// What an update, or its rollback, comes to for an appliance's state.
+    pub fn power_cycle_into(&mut self, program: &Path) {
+        self.cut_power();
+        fs::copy(program, self.path("root/usr/bin/kesbox")).unwrap();
         self.boot();
     }
 
