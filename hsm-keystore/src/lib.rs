@@ -1,5 +1,6 @@
 //! The PKCS#11 worker, wrapped records, stores and data-key cryptography.
 
+mod aside;
 mod clock;
 pub mod crypto;
 pub mod hsm;
@@ -11,6 +12,7 @@ pub mod secret;
 pub mod simulation;
 pub mod store;
 
+pub use aside::aside;
 pub use clock::Moment;
 pub use keystore::*;
 pub use store::{EtcdSettings, EtcdTls, StoreError, StoreSettings};

@@ -12,7 +12,7 @@ use base64::engine::{GeneralPurposeConfig, Simd};
 use futures_util::FutureExt;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, StatusCode};
-use kesbox_node::gate::{Exchange, Failure, KeyError, RulesError};
+use kesbox_node::gate::{Exchange, Failure, KeyError, RulesError, aside};
 use kesbox_policy::{MAX_ARCHIVE_SIZE, Operation};
 use serde::Serialize;
 use tokio::time::timeout;
@@ -119,7 +119,7 @@ pub async fn within_its_time<T>(
         Poll::Pending => Poll::Ready(None),
     });
     match early.await {
-        None => Box::pin(timeout(exchange.time_left(), handler)).await.ok(),
+        None => aside(|| timeout(exchange.time_left(), handler)).await.ok(),
         done => done,
     }
 }

@@ -3,6 +3,7 @@
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use http::request::Parts;
+use kesbox_node::gate::aside;
 use percent_encoding::percent_decode_str;
 
 use crate::transport::{Connection, RequestBody, Service};
@@ -23,8 +24,7 @@ impl Service for Router {
         if !path.starts_with("/v1/key/")
             && let Some(found) = transit::claim(connection, head, &path)
         {
-            // Boxed, so that it does not make every request's future larger.
-            return Box::pin(transit::respond(connection, head, &path, found, body)).await;
+            return aside(|| transit::respond(connection, head, &path, found, body)).await;
         }
         kes::dispatch::respond(connection, head, &path, body).await
     }

@@ -61,6 +61,7 @@ pub use unseal::{Opened, Unsealed};
 use self::cache::{Cache, Flight};
 use self::error::Result;
 use self::keyring::{Keyring, overlapped};
+use crate::aside;
 use crate::crypto::Ciphertext;
 use crate::store::Store;
 
@@ -100,7 +101,7 @@ impl Keystore {
     pub async fn with_key<T>(&self, name: &str, work: impl FnOnce(&Key) -> T) -> Result<T> {
         match self.inner.cache.with(name, |key| work(key)) {
             Ok(result) => Ok(result),
-            Err(work) => Ok(work(&Box::pin(self.inner.load(name)).await?)),
+            Err(work) => Ok(work(&aside(|| self.inner.load(name)).await?)),
         }
     }
 
@@ -108,7 +109,7 @@ impl Keystore {
     pub async fn key(&self, name: &str) -> Result<Arc<Key>> {
         match self.inner.cache.with(name, Arc::clone) {
             Ok(key) => Ok(key),
-            Err(_) => Box::pin(self.inner.load(name)).await,
+            Err(_) => aside(|| self.inner.load(name)).await,
         }
     }
 
@@ -139,7 +140,7 @@ impl Keystore {
         }
         let ciphertext = ciphertext.map_err(|_| KeyError::NotAuthentic)?;
         let (_, opened) =
-            Box::pin(self.open_under_newer(name, tried, &ciphertext, context, out)).await?;
+            aside(|| self.open_under_newer(name, tried, &ciphertext, context, out)).await?;
         opened.ok_or(KeyError::NotAuthentic)
     }
 
@@ -162,7 +163,7 @@ impl Keystore {
             let mut opened = key.open(&ciphertext, context, &mut out);
             if opened.is_none() && !std::mem::replace(&mut is_reread, true) {
                 (key, opened) =
-                    Box::pin(self.open_under_newer(name, key.edit, &ciphertext, context, &mut out))
+                    aside(|| self.open_under_newer(name, key.edit, &ciphertext, context, &mut out))
                         .await?;
             }
             take(opened.map(|number| (&out[..], number)))?;

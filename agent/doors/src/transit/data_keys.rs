@@ -1,7 +1,7 @@
 //! Encrypt, decrypt, datakey, rewrap and hmac.
 
 use http::StatusCode;
-use kesbox_node::gate::{DATA_KEY, Exchange, Pass, op};
+use kesbox_node::gate::{DATA_KEY, Exchange, Pass, aside, op};
 
 use super::batch::Request;
 use super::fields::Fields;
@@ -48,7 +48,7 @@ pub async fn decrypt(
             let plaintext = pass.decrypt(&item.bytes, &item.context).await?;
             take(exchange.key_version().map(|version| (&plaintext[..], version)));
         }
-        _ => Box::pin(pass.decrypt_any(request.pairs(), take)).await?,
+        _ => aside(|| pass.decrypt_any(request.pairs(), take)).await?,
     }
     answers.finish()
 }

@@ -18,7 +18,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use http::StatusCode;
 use http::request::Parts;
-use kesbox_node::gate::{Allowed, Exchange, Failure};
+use kesbox_node::gate::{Allowed, Exchange, Failure, aside};
 use kesbox_node::routes;
 use kesbox_policy::{Operation, Request};
 
@@ -113,7 +113,6 @@ async fn handle(
         }
     };
     let fields = Fields::parse(&json)?;
-    // All that wait are boxed but the busiest, so that this future stays small.
     match (allowed, route) {
         (Allowed::KeyEncrypt(pass), _) => data_keys::encrypt(pass, fields).await,
         (Allowed::KeyDecrypt(pass), _) => data_keys::decrypt(exchange, pass, fields).await,
@@ -123,22 +122,22 @@ async fn handle(
         (Allowed::KeyHmac(pass), Route::Hmac(algorithm)) => {
             data_keys::hmac(pass, fields, algorithm).await
         }
-        (Allowed::KeyRewrap(pass), _) => Box::pin(data_keys::rewrap(pass, fields)).await,
-        (Allowed::KeyCreate(pass), _) => Box::pin(keys::create(pass, fields)).await,
+        (Allowed::KeyRewrap(pass), _) => aside(|| data_keys::rewrap(pass, fields)).await,
+        (Allowed::KeyCreate(pass), _) => aside(|| keys::create(pass, fields)).await,
         (Allowed::KeyDescribe(pass), Route::Configure) => {
-            Box::pin(keys::configure(pass, fields)).await
+            aside(|| keys::configure(pass, fields)).await
         }
-        (Allowed::KeyDescribe(pass), _) => Box::pin(keys::read(pass, fields)).await,
-        (Allowed::KeyRotate(pass), _) => Box::pin(keys::rotate(pass, fields)).await,
+        (Allowed::KeyDescribe(pass), _) => aside(|| keys::read(pass, fields)).await,
+        (Allowed::KeyRotate(pass), _) => aside(|| keys::rotate(pass, fields)).await,
         (Allowed::KeyDelete(pass), _) => {
-            Ok(Box::pin(pass.delete()).await.map(|()| reply::no_content())?)
+            Ok(aside(|| pass.delete()).await.map(|()| reply::no_content())?)
         }
         (Allowed::KeyList(pass), _) => {
-            let _turn = Box::pin(connection.core.admission.listings.acquire()).await;
-            Box::pin(keys::list(pass)).await
+            let _turn = aside(|| connection.core.admission.listings.acquire()).await;
+            aside(|| keys::list(pass)).await
         }
         (Allowed::Version(_), _) => Ok(system::about(route)),
-        (Allowed::Ready(pass), _) => Box::pin(system::health(pass)).await,
+        (Allowed::Ready(pass), _) => aside(|| system::health(pass)).await,
         (Allowed::IdentitySelf(pass), _) => system::token(pass, route),
         // No route of this door maps onto any other operation.
         _ => Err(Failure::Prohibited.into()),

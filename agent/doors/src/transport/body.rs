@@ -10,6 +10,7 @@ use bytes::{Bytes, BytesMut};
 use http::header::{CONTENT_LENGTH, EXPECT};
 use http::request::Parts;
 use http_body_util::BodyExt;
+use kesbox_node::gate::aside;
 use tokio::time::{Instant, timeout_at};
 
 use super::connection::Connection;
@@ -71,7 +72,7 @@ impl RequestBody {
     /// Waits until the caller may hold `bytes`. A request takes room once, or two could deadlock.
     pub(crate) async fn make_room(&mut self, bytes: usize) {
         if bytes >= LONG && self.room.is_none() {
-            self.room = Box::pin(self.connection.room_for(bytes)).await;
+            self.room = aside(|| self.connection.room_for(bytes)).await;
         }
     }
 
@@ -91,7 +92,7 @@ impl RequestBody {
         // Reading would invite the body of a client that has asked whether to send it.
         let is_worth_it = !head.headers.contains_key(EXPECT)
             && self.declared_length(head).is_none_or(|length| length <= SKIP_BYTES);
-        let is_skipped = is_worth_it && Box::pin(self.source.skip()).await.is_some();
+        let is_skipped = is_worth_it && aside(|| self.source.skip()).await.is_some();
         self.source = if is_skipped { Source::Finished } else { Source::Abandoned };
     }
 
@@ -103,7 +104,7 @@ impl RequestBody {
         match declared {
             Some(length) if length > limit => return Err(BodyError::TooLong),
             Some(length @ LONG..) => {
-                return Box::pin(self.read_long(BytesMut::new(), length)).await;
+                return aside(|| self.read_long(BytesMut::new(), length)).await;
             }
             _ => {}
         }
@@ -122,7 +123,7 @@ impl RequestBody {
             self.source.release(chunk.len());
             self.append(&mut body, &chunk, limit)?;
         }
-        Box::pin(self.read_long(body, limit)).await
+        aside(|| self.read_long(body, limit)).await
     }
 
     async fn read_long(&mut self, mut body: BytesMut, most: usize) -> Result<Bytes, BodyError> {

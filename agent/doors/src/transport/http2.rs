@@ -16,7 +16,7 @@ use http::header::CONTENT_LENGTH;
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
-use kesbox_node::gate::drawing_once;
+use kesbox_node::gate::{aside, drawing_once};
 use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
@@ -117,10 +117,10 @@ fn exchange<S: Service>(
         drop((head, unsent));
         held.set(REQUEST_BYTES);
         if let Some((body, stream)) = rest {
-            return Box::pin(send_as_it_comes(connection, body, stream)).await;
+            return aside(|| send_as_it_comes(connection, body, stream)).await;
         }
         if body.is_abandoned() {
-            Box::pin(tokio::time::sleep(HEAD_START)).await;
+            aside(|| tokio::time::sleep(HEAD_START)).await;
         }
         None
     }

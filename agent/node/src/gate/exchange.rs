@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use http::Response;
 use kesbox_audit::{Client, Recorder, RequestRecord};
 use kesbox_base::inert::excerpt;
-use kesbox_keystore::Moment;
+use kesbox_keystore::{Moment, aside};
 use kesbox_policy::{Identity, Operation, Permit, Rates, Request, Rules};
 
 use super::data_keys::UsedVersions;
@@ -149,39 +149,40 @@ impl<'a> Exchange<'a> {
         });
     }
 
-    /// The checks that come before the name's. They run in KES's order.
+    /// The checks that come before the rate's and the name's, in KES's order. Gives `None` unless
+    /// the permit and the lease of the request's arrival settle it.
     #[inline]
-    pub(super) async fn admit(&self, request: &Request<'_>) -> Result<()> {
-        let (node, operation) = (&self.gate.node, request.operation());
+    pub(super) fn admit(&self, operation: Operation) -> Option<Result<Rates>> {
+        let node = &self.gate.node;
         // The two routes that say why a node refuses are the only ones to outlive its audit log.
         let explains = matches!(operation, Operation::NodeStatus | Operation::NodeMetrics);
         if !node.audit.is_writable() && !explains {
-            return Err(Failure::Unaudited(None));
+            return Some(Err(Failure::Unaudited(None)));
         }
         if route(operation).may_be_open && node.settings.load().api.of(operation).is_open {
             self.decided_by(Rules::OPEN_ROUTE);
+            return Some(Ok(Rates::default()));
+        }
+        let permit = self.permit.as_ref().filter(|_| self.started < self.lease_end)?;
+        self.is_permit_used.set(true);
+        Some(Ok(permit.rates()))
+    }
+
+    #[inline]
+    pub(super) fn spend(&self, rates: Rates) -> Result<()> {
+        let (Some(rate), Some(identity)) = (rates.requests, &self.caller.identity) else {
             return Ok(());
-        }
-        let rates = match self.permit {
-            Some(permit) if self.started < self.lease_end => {
-                self.is_permit_used.set(true);
-                permit.rates()
-            }
-            _ => Box::pin(self.judge()).await?,
         };
-        match self.caller.identity.zip(rates.requests) {
-            Some((identity, rate)) => node.shares.spend(identity, Lane::Requests, rate),
-            None => Ok(()),
-        }
+        self.gate.node.shares.spend(*identity, Lane::Requests, rate)
     }
 
     /// For the moment of use. A slow body or a pause may have outlasted the rules or the lease.
     #[inline]
     pub async fn confirm(&self) -> Result<Rates> {
         let is_same = Arc::ptr_eq(self.rules, &self.gate.node.rules.load());
-        match self.permit {
+        match &self.permit {
             Some(permit) if is_same && Moment::now() < self.lease_end => Ok(permit.rates()),
-            _ => Box::pin(self.judge()).await,
+            _ => aside(|| self.judge()).await,
         }
     }
 
@@ -210,7 +211,7 @@ impl<'a> Exchange<'a> {
         outcome
     }
 
-    async fn judge(&self) -> Result<Rates> {
+    pub(super) async fn judge(&self) -> Result<Rates> {
         let identity = self.caller.identity.as_ref().ok_or(Failure::NoCertificate)?;
         let request = self.request.as_ref().ok_or(Failure::Prohibited)?;
         let (outcome, grounds) = self.gate.node.judge(identity, request, 0).await;
@@ -230,17 +231,19 @@ impl Drop for Exchange<'_> {
     fn drop(&mut self) {
         let (duration, status, later) =
             (self.started.elapsed(), self.status.get(), self.later.take());
-        let (rule, rules) = match (&later, self.permit) {
+        let (rule, rules) = match (&later, &self.permit) {
             (Some(grounds), _) => (&*grounds.rule, &grounds.rules),
             (None, Some(permit)) if self.is_permit_used.get() => (permit.rule(), self.rules),
             (None, _) => ("", self.rules),
         };
         let operation = self.request.map(|request| request.operation());
+        // Only an open route is permitted to a stranger, which spares most requests the search.
+        let is_named = later.is_none() && !["", Rules::OPEN_ROUTE].contains(&rule);
         self.gate.metrics.end_request(operation, status, duration);
         self.gate.recorder.record(&RequestRecord {
             time: SystemTime::now() - duration,
             client: &self.caller.for_audit,
-            known: self.caller.identity.is_some_and(|identity| rules.knows(&identity)),
+            known: is_named || self.caller.identity.is_some_and(|identity| rules.knows(&identity)),
             door: self.door.get(),
             method: self.method,
             path: self.path,

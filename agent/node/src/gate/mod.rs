@@ -66,7 +66,7 @@ mod views;
 pub use data_keys::{Items, Rewrapped};
 pub use exchange::{Caller, Exchange, Gate};
 pub use kesbox_keystore::crypto::{Cipher, DATA_KEY, drawing_once};
-pub use kesbox_keystore::{KeyError, KeyInfo, StoreError, VersionInfo};
+pub use kesbox_keystore::{KeyError, KeyInfo, StoreError, VersionInfo, aside};
 pub use master_keys::{Described, UsedVersion};
 pub use pass::{Allowed, Pass, op};
 pub use rule_changes::RescueTurn;

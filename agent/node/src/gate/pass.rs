@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use kesbox_keystore::aside;
 use kesbox_policy::{Identity, Operation, Rates, Request};
 
 use super::exchange::Exchange;
@@ -58,7 +59,11 @@ impl Exchange<'_> {
     #[inline]
     pub async fn allow(&self) -> Result<Allowed<'_>> {
         let request = self.request().ok_or(Failure::Prohibited)?;
-        match self.admit(&request).await {
+        let rates = match self.admit(request.operation()) {
+            Some(rates) => rates,
+            None => aside(|| self.judge()).await,
+        };
+        match rates.and_then(|rates| self.spend(rates)) {
             Ok(()) if request.has_valid_argument() => Ok(Allowed::of(self, request)),
             Ok(()) => Err(Failure::InvalidName),
             Err(Failure::Prohibited | Failure::NoRules(_))
