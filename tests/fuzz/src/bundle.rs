@@ -10,7 +10,7 @@ use kesbox::appliance::settings::{self, SealingKey, Settings};
 use kesbox::appliance::update::{self, Update};
 use kesbox::bundles::review::{Evidence, Review};
 use kesbox::signing::show_content;
-use kesbox_policy::{Candidate, Digest, Expected, Manifest, UnverifiedBundle};
+use kesbox_policy::{Candidate, Digest, Expected, Manifest, Trust, UnverifiedBundle};
 
 use crate::support::{TRUST, accepted, assert_inert, gzip, parts, signed};
 
@@ -77,14 +77,18 @@ fn assert_prints_inertly(print: impl FnOnce(&mut Vec<u8>)) {
 }
 
 fn pack(input: &[u8]) -> Option<Vec<u8>> {
+    let parts = parts(input);
+    let carried = parts.iter().find(|(path, _)| path == "trust.json");
+    let carried = carried.and_then(|(_, text)| Trust::parse(str::from_utf8(text).ok()?).ok());
+    let signers = carried.as_ref().unwrap_or(&TRUST);
     let seal = |(path, content): (String, Vec<u8>)| match path.contains("secrets/") {
         true => {
-            settings::seal(&path, &content, &TRUST, &[SEALING_KEY.recipient().parse().unwrap()])
+            settings::seal(&path, &content, signers, &[SEALING_KEY.recipient().parse().unwrap()])
                 .unwrap()
         }
         false => (path, content),
     };
-    let mut files = BTreeMap::from_iter(parts(input).into_iter().map(seal));
+    let mut files = BTreeMap::from_iter(parts.into_iter().map(seal));
     let line = |(path, content): (&String, &Vec<u8>)| format!("{} {path}\n", Digest::of(content));
     files.insert("checksums.txt".into(), String::from_iter(files.iter().map(line)).into());
 
