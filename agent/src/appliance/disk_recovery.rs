@@ -16,6 +16,7 @@ use super::{CONTROL_STATE, disk, stored};
 use crate::files::{self, Access};
 
 const PUBLIC_COPY: &str = "/boot/kesbox-recovery.json";
+const TRIAL_COPY: &str = "/boot/kesbox-recovery.room";
 /// Present once someone has seen the key, until it has been replaced.
 const USED: &str = "/boot/kesbox-recovery.used";
 const BINDING: &[u8] = b"kesbox appliance disk key";
@@ -78,7 +79,10 @@ pub(super) fn entrust(Settings { sheet, content, .. }: &Settings) -> Result<()> 
         (Some(recovery), _) => {
             let Kit { sealer, shares } =
                 Kit::issue(&recovery.custodians, recovery.threshold, &purpose, None)?;
-            remove(&own_copy)?;
+            // Issuing revokes the key whose shares are published, so first see that these will fit.
+            let size = shares.iter().map(|share| share.text.len()).sum::<usize>() * 2;
+            files::write(TRIAL_COPY.as_ref(), &vec![0; size], Access::Owner)?;
+            [TRIAL_COPY.as_ref(), &*own_copy].into_iter().try_for_each(remove)?;
             let issued = SealedDiskKey {
                 info: sealer.info().clone(),
                 seal: sealer.seal(disk::issue_recovery_key()?.as_bytes(), BINDING),

@@ -8,10 +8,11 @@ use kesbox_harness::{Run, kesbox, repository};
 use kesbox_keystore::recovery::{Custodian, Kit, PrivateKey, Purpose, Share};
 use tempfile::TempDir;
 
-const RECOVERY: [&str; 2] = ["recover", "release"];
-const UNLOCK: [&str; 2] = ["appliance", "disk-release"];
+const RECOVERY: &[&str] = &["recover", "release"];
+const UNLOCK: &[&str] = &["appliance", "disk-release", "--for", "kms-1"];
+const UNLOCK_ANOTHER: &[&str] = &["appliance", "disk-release", "--for", "kms-2"];
 
-fn release(command: [&str; 2], share: PathBuf, identity: PathBuf, to: &Custodian) -> Command {
+fn release(command: &[&str], share: PathBuf, identity: PathBuf, to: &Custodian) -> Command {
     let mut release = kesbox();
     release.args(command).arg(share).arg("--identity").arg(identity);
     release.args(["--to", &to.to_string()]);
@@ -33,7 +34,7 @@ fn a_share_is_released_only_for_what_it_opens() {
     ] {
         let kit = Kit::issue(std::slice::from_ref(&custodian), 1, &purpose, None).unwrap();
         fs::write(&share, &kit.shares[0].text).unwrap();
-        for command in [RECOVERY, UNLOCK] {
+        for command in [RECOVERY, UNLOCK, UNLOCK_ANOTHER] {
             let ended = release(command, share.clone(), identity.clone(), &operator).run();
             assert!(ended.stderr.contains(&purpose.to_string()), "{}", ended.stderr);
             if fitting == Some(command) {

@@ -96,17 +96,18 @@ fn an_operator_cannot_have_the_stores_shares_released_to_their_own_key() {
     site.command(&["backup", "keys.backup"]).succeeds();
     site.command(&["shares", "--disk", "--out", "disk-shares"]).succeeds();
     let own_key = Custodian::generate().1.to_string();
-    let release_to_operator = |command: [&str; 2], folder| {
-        let mut release = site.at_desk(&command);
+    let release_to_operator = |command: &[&str], folder| {
+        let mut release = site.at_desk(command);
         release.arg(share(&site, folder, 1)).arg("--identity").arg(site.custodian(1));
         release.args(["--to", &own_key]);
         release
     };
-    for command in [["recover", "release"], ["appliance", "disk-release"]] {
+    let unlock = &["appliance", "disk-release", "--for", "kms-1"][..];
+    for command in [&["recover", "release"], unlock] {
         let refusal = release_to_operator(command, FIRST_SHARES).fails();
         assert_contains(&refusal, "every key of the appliances in fleet prod");
     }
-    release_to_operator(["appliance", "disk-release"], "disk-shares").succeeds();
+    release_to_operator(unlock, "disk-shares").succeeds();
     let order = site.order(&[&["rehearse"], BACKUP].concat());
     assert_contains(&release(&site, &order, "disk-shares", 1).fails(), "disk of appliance kms-1");
 

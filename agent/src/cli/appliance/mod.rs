@@ -42,7 +42,14 @@ pub enum ApplianceCommand {
     /// Have the custodians open an appliance that its TPM no longer opens
     Unlock(unlock::Unlock),
     /// On a custodian's own machine: print their share of a disk's key, encrypted for `unlock`
-    DiskRelease(ReleaseArgs),
+    DiskRelease {
+        #[command(flatten)]
+        release: ReleaseArgs,
+
+        /// The name of the appliance that is locked
+        #[arg(long = "for", value_name = "NAME")]
+        appliance: String,
+    },
     /// Reboot an appliance, which undoes whatever is on trial
     Reboot(ApplianceArgs),
     #[command(flatten)]
@@ -67,9 +74,9 @@ impl ApplianceCommand {
             Self::Confirm(appliance) => change::confirm(&appliance.connect()?),
             Self::Shares(command) => command.run(),
             Self::Unlock(command) => command.run(),
-            Self::DiskRelease(command) => {
+            Self::DiskRelease { release, appliance } => {
                 kesbox_keystore::secret::harden_process()?;
-                command.run(Occasion::Unlock)
+                release.run(Occasion::Unlock { appliance: &appliance })
             }
             Self::Reboot(appliance) => {
                 appliance.connect()?.request(&Request::Reboot)?.receive::<()>()?;

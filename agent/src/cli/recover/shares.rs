@@ -53,7 +53,7 @@ pub struct ReleaseArgs {
 #[derive(Clone, Copy)]
 pub enum Occasion<'a> {
     Recovery,
-    Unlock,
+    Unlock { appliance: &'a str },
     Order { fleet: &'a str },
 }
 
@@ -112,7 +112,7 @@ impl Occasion<'_> {
     fn require_fits(self, purpose: Option<&Purpose>) -> Result<()> {
         let Some(purpose) = purpose else {
             ensure!(
-                !matches!(self, Self::Unlock),
+                !matches!(self, Self::Unlock { .. }),
                 "this share does not say what it opens, and may be one of the key store's; go to \
                  the appliance, and give your key to `kesbox appliance unlock` yourself"
             );
@@ -120,7 +120,12 @@ impl Occasion<'_> {
         };
         let remedy = match (purpose, self) {
             (Purpose::Store, Self::Recovery | Self::Order { .. }) => return Ok(()),
-            (Purpose::ApplianceDisk { .. }, Self::Unlock) => return Ok(()),
+            (Purpose::ApplianceDisk { appliance, .. }, Self::Unlock { appliance: locked }) => {
+                if appliance == locked {
+                    return Ok(());
+                }
+                "that is not the one that --for names"
+            }
             (Purpose::ApplianceStore { fleet }, Self::Order { fleet: ordered })
                 if fleet == ordered =>
             {
