@@ -18,8 +18,12 @@ use crate::migrate::Kes;
 const BULK: &str = "/v1/key/bulk/generate/k";
 const BULK_LIMIT: usize = 4 << 20;
 
+fn is_full() -> bool {
+    std::env::var("KESBOX_FLOODS").is_ok_and(|size| size == "full")
+}
+
 fn size(quick: usize, full: usize) -> usize {
-    if std::env::var("KESBOX_FLOODS").is_ok_and(|size| size == "full") { full } else { quick }
+    if is_full() { full } else { quick }
 }
 
 /// A node with open metrics, and an identity that may list keys and make data keys.
@@ -35,6 +39,11 @@ fn configured() -> (Node, Credentials) {
         "/v1/key/generate/": patient,
         "/v1/key/list/": patient,
     });
+    // The allocator keeps freed memory for a fixed time, so the peak would depend on how much
+    // this machine gets through in that time. Only the full floods leave room for that.
+    if !is_full() {
+        node.env("MIMALLOC_PURGE_DELAY", "0");
+    }
     node.set("api", api).init();
     (node, heavy)
 }
