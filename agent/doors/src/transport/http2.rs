@@ -3,7 +3,7 @@
 
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -20,6 +20,7 @@ use kesbox_node::gate::{aside, drawing_once};
 use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
+use super::batched::Batched;
 use super::body::Source;
 use super::meter::Unsent;
 use super::service::Service;
@@ -43,6 +44,7 @@ pub(super) async fn serve<S: Service>(
 ) {
     let streams = if connection.is_known { STREAMS } else { STRANGERS_STREAMS };
     let mut windows = Windows::new(connection.is_known);
+    let stream = Batched::new(stream);
     let handshake = Builder::new()
         .max_concurrent_streams(streams)
         // A refusal resets its stream while the body may still be on its way.
@@ -51,23 +53,26 @@ pub(super) async fn serve<S: Service>(
         .max_pending_accept_reset_streams(streams as usize)
         .initial_connection_window_size(windows.of_connection())
         .max_header_list_size(HEADER_LIMIT as u32)
-        .handshake(stream);
-    let Ok(mut http) = Box::pin(handshake).await else { return };
+        .handshake(&stream);
+    let Some(Ok(mut http)) = stream.drive(Box::pin(handshake)).await else { return };
 
     let mut closing = closing.fuse();
     let mut waiting = FuturesUnordered::new();
     let mut in_h2 = connection.meter.hold(0);
-    poll_fn(|context| {
+    let turn = |context: &mut Context| {
         if closing.poll_unpin(context).is_ready() {
             http.graceful_shutdown();
         }
         let mut arrived = Vec::new();
-        // Every accept flushes, so nothing is answered until all that has arrived is accepted.
+        // Every accept encodes the replies so far, so all are accepted before any is answered.
         while let Poll::Ready(accepted) = http.poll_accept(context) {
             let Some(Ok((request, mut reply))) = accepted else { return Poll::Ready(()) };
             // A stream that the client has reset no longer counts for h2, but its work goes on.
             let has_room = waiting.len() + arrived.len() < 2 * streams as usize;
             if has_room && !connection.is_distrusted.get() {
+                if arrived.is_empty() {
+                    arrived.reserve(http.num_wired_streams().saturating_sub(waiting.len()));
+                }
                 arrived.push((request, reply));
             } else {
                 reply.send_reset(Reason::REFUSED_STREAM);
@@ -95,8 +100,8 @@ pub(super) async fn serve<S: Service>(
             context.waker().wake_by_ref();
         }
         Poll::Pending
-    })
-    .await;
+    };
+    stream.drive(poll_fn(turn)).await;
 }
 
 fn exchange<S: Service>(

@@ -2,6 +2,7 @@
 
 mod account;
 mod admission;
+mod batched;
 mod body;
 mod connection;
 mod cores;

@@ -2,12 +2,10 @@
 //!
 //! h2 cannot widen the window of one stream, only that of all of a connection's streams.
 
-use tokio_rustls::server::TlsStream;
-
+use super::batched::Batched;
 use super::connection::LongBodies;
 use super::meter::Unsent;
 use super::room::LONG;
-use super::socket::Socket;
 
 /// The protocol's default.
 const USUAL: u32 = 65_535;
@@ -32,7 +30,7 @@ impl Windows {
     /// Returns whether there is something to tell the client.
     pub(super) fn adjust(
         &mut self,
-        http: &mut h2::server::Connection<TlsStream<Socket>, Unsent>,
+        http: &mut h2::server::Connection<&Batched, Unsent>,
         bodies: &LongBodies,
     ) -> bool {
         let before = (self.of_stream, self.withheld);
