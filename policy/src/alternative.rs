@@ -141,9 +141,12 @@ fn tokens(mut text: &str) -> Result<Vec<Token>, RuleFault> {
     Ok(tokens)
 }
 
-/// `None` for a list that was meant as words or numbers, such as `prod,test`, `1-10` or `10-20`.
+/// `None` for a list that was meant as words or numbers, such as `prod`, `1-10` or `10-20`.
 fn class(list: &str) -> Option<u128> {
     let members = list.strip_prefix(['^', '!']).unwrap_or(list).as_bytes();
+    if members.windows(3).any(spells_a_word) {
+        return None;
+    }
     let (mut rest, mut set) = (members, 0);
     while !rest.is_empty() {
         let is_at_an_end = rest.len() == 1 || rest.len() == members.len();
@@ -160,6 +163,12 @@ fn class(list: &str) -> Option<u128> {
         set = (set & range == 0).then_some(set | range)?;
     }
     (set != 0).then_some(if members.len() < list.len() { !set } else { set })
+}
+
+/// Three letters of one case that are not neighbours in the alphabet.
+fn spells_a_word(three: &[u8]) -> bool {
+    (three.iter().all(u8::is_ascii_lowercase) || three.iter().all(u8::is_ascii_uppercase))
+        && three.windows(2).any(|pair| pair[0] + 1 != pair[1])
 }
 
 fn matches(tokens: &[Token], word: &[u8]) -> bool {
