@@ -35,7 +35,12 @@ pub fn publish(
                     Publication::InOrder
                 }
                 // A damaged store or a revoked key must not stand in the way of the repair.
-                Err(reason) => Publication::Displaced(digest, reason),
+                Err(reason) => {
+                    if digest != *bundle.digest() {
+                        verified.check_as_new(true)?;
+                    }
+                    Publication::Displaced(digest, reason)
+                }
             }
         }
     };

@@ -52,10 +52,15 @@ impl VerifiedBundle {
         if self.bundle().candidate().steps_from(last)? == Succession::Same {
             return Ok(());
         }
-        self.rules.iter().try_for_each(Rules::check_denials)?;
         // A new key store may be handed a bundle whose author has since left and been replaced.
+        self.check_as_new(last.is_some())
+    }
+
+    /// The checks of [`may_follow`](Self::may_follow) that need no earlier bundle to compare with.
+    pub fn check_as_new(&self, follows_another: bool) -> Result<(), BundleError> {
+        self.rules.iter().try_for_each(Rules::check_denials)?;
         let [primary, _] = self.attestations();
-        self.manifest().check_author(last.and(primary.holder.as_deref()))
+        self.manifest().check_author(primary.holder.as_deref().filter(|_| follows_another))
     }
 
     /// What in it the first release cannot read, if anything.

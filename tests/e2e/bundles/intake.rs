@@ -79,6 +79,15 @@ fn new_content_is_refused_for_a_weak_denial_a_leap_or_a_false_author() {
         assert_mentions(&site.push(&site.operator, &bundle).fails(), &[reason]);
         assert_mentions(&site.fleet.publish(&bundle).fails(), &[reason]);
     }
+    // Damage to the bundle before it excuses only the comparison of versions.
+    let pointer = fs::read_to_string(site.fleet.path("artifacts/fleets/prod")).unwrap();
+    let published = Bundle { digest: pointer.trim().into(), file: "".into() };
+    fs::write(site.fleet.stored(&published), "damaged").unwrap();
+    for (author, deny, reason) in [("primary", &[WEAK][..], "improt"), ("zed", &[], "signs first")]
+    {
+        let bundle = carelessly_signed(&site, 2, author, deny);
+        assert_mentions(&site.fleet.publish(&bundle).fails(), &[reason]);
+    }
     site.push(&site.operator, &too_high).succeeds();
 }
 
