@@ -99,10 +99,20 @@ impl Rules {
         identity: &Identity,
         request: &Request<'a>,
     ) -> Result<Permit<'a>, Refusal<'a>> {
-        match self.decide(identity, request) {
+        match self.decide(identity, request.operation(), request.argument()) {
             Ok((rule, rates)) => Ok(Permit { identity: *identity, request: *request, rule, rates }),
             Err(rule) => Err(Refusal { rule }),
         }
+    }
+
+    /// The same decision for a call that has not come as a path. It proves nothing to the gate.
+    pub fn would_allow(
+        &self,
+        identity: &Identity,
+        operation: Operation,
+        argument: &str,
+    ) -> Result<(), Refusal<'_>> {
+        self.decide(identity, operation, argument).map(drop).map_err(|rule| Refusal { rule })
     }
 
     /// Whether the identity is root or has a policy, and is not blocked.
@@ -214,18 +224,23 @@ impl Rules {
         }
     }
 
-    fn decide(&self, identity: &Identity, request: &Request) -> Result<(&str, Rates), &str> {
+    fn decide(
+        &self,
+        identity: &Identity,
+        operation: Operation,
+        argument: &str,
+    ) -> Result<(&str, Rates), &str> {
         if !self.are_valid() {
             Err(Self::NO_VALID_BUNDLE)
         } else if self.blocked.contains(identity) {
             Err(Self::BLOCKED)
         } else if self.root.as_ref() == Some(identity) {
             Ok(("root", Rates::default()))
-        } else if matches!(request.operation().grant(), Grant::Open) {
+        } else if matches!(operation.grant(), Grant::Open) {
             Ok((Self::OPEN_ROUTE, Rates::default()))
         } else {
             let policy = self.policy_of(identity).ok_or("no policy")?;
-            Ok((policy.decide(request.operation(), request.argument())?, policy.source().rate))
+            Ok((policy.decide(operation, argument)?, policy.source().rate))
         }
     }
 }

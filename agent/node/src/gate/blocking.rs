@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kesbox_policy::{Identity, Operation, Quoted, Request, Rules};
+use kesbox_policy::{Identity, Operation, Quoted, Rules};
 
 use super::exchange::Exchange;
 use super::pass::{Pass, op};
@@ -39,11 +39,10 @@ impl Pass<'_, op::IdentityBlock> {
         self.block_chosen(|rules| {
             let identity = only_one_named(rules, name)?;
             // Rules name identities by their hash, and another name must not get past them.
-            let path = format!("{}{identity}", Operation::IdentityBlock.path());
-            let request = Request::parse(&path).ok_or(Failure::InvalidName)?;
-            rules.check(&caller, &request).map(|_| identity).map_err(|refusal| {
+            let (block, hash) = (Operation::IdentityBlock, identity.to_string());
+            rules.would_allow(&caller, block, &hash).map(|()| identity).map_err(|refusal| {
                 self.exchange.decided_by(refusal.rule());
-                Failure::Forbidden(format!("this identity may not call {path}"))
+                Failure::Forbidden(format!("this identity may not call {}{hash}", block.path()))
             })
         })
         .await

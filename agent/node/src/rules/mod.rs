@@ -21,7 +21,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use arc_swap::ArcSwap;
 use kesbox_keystore::{KeyError, Keystore, Moment};
-use kesbox_policy::{BundleError, Identity, Operation, Request, Rules, Trust, UnverifiedBundle};
+use kesbox_policy::{BundleError, Identity, Operation, Rules, Trust, UnverifiedBundle};
 use tokio::sync::{Mutex, Notify};
 use tokio::time::timeout;
 
@@ -175,7 +175,7 @@ impl RuleSource {
             .map_err(anyhow::Error::from)??;
         let mut mode = self.mode.lock().await;
         if let Source::Push(by) = source {
-            self.still_allows(&by, Operation::BundlePush.path())?;
+            self.still_allows(&by, Operation::BundlePush, "")?;
         }
         mode.fleet()?.accept(&bundle, source).await
     }
@@ -183,15 +183,22 @@ impl RuleSource {
     /// Cuts an identity off on every node of the fleet. Do not drop the future midway.
     pub async fn block(&self, identity: Identity, by: Identity) -> Result<Block, RulesError> {
         let mut mode = self.mode.lock().await;
-        self.still_allows(&by, &format!("{}{identity}", Operation::IdentityBlock.path()))?;
+        self.still_allows(&by, Operation::IdentityBlock, &identity.to_string())?;
         Ok(mode.fleet()?.block(identity, by).await?)
     }
 
     /// For whoever holds `mode`: the change that held it before may have blocked the caller.
-    fn still_allows(&self, caller: &Identity, path: &str) -> Result<(), RulesError> {
-        let (rules, request) = (self.parts.rules.load(), Request::parse(path));
-        let is_allowed = request.is_some_and(|request| rules.check(caller, &request).is_ok());
-        is_allowed.then_some(()).ok_or(RulesError::Revoked)
+    fn still_allows(
+        &self,
+        caller: &Identity,
+        operation: Operation,
+        argument: &str,
+    ) -> Result<(), RulesError> {
+        self.parts
+            .rules
+            .load()
+            .would_allow(caller, operation, argument)
+            .or(Err(RulesError::Revoked))
     }
 
     /// Renews the lease as of some moment during this call. So a node that wakes from a pause
