@@ -3,6 +3,7 @@
 //! Each part lives in its own temporary folder, listens on loopback and ends when it is dropped.
 //! A part that is missing or does not start panics, so a test can fail but never skip.
 
+mod balancer;
 mod client;
 mod etcd;
 mod faulty_hsm;
@@ -23,6 +24,7 @@ pub mod vectors;
 mod wait;
 mod web;
 
+pub use balancer::{Balancer, relay};
 pub use client::{Client, DataKey, Protocol, Reply, b64, unb64};
 pub use etcd::Etcd;
 pub use faulty_hsm::{Call, Fault, Faults, FaultyHsm, Gcm};

@@ -9,12 +9,14 @@ use tempfile::TempDir;
 
 use crate::{Credentials, Daemon, Node, Port, Run, tool};
 
-/// A single-drive MinIO on plain HTTP. To `mc` it is the alias `local`.
+/// A MinIO on plain HTTP. To `mc` it is the alias `local`.
 pub struct Minio {
     server: Option<Daemon>,
     folder: TempDir,
     port: Port,
     environment: Vec<(OsString, OsString)>,
+    /// Its own folder, or the URLs of all the drives of its cluster.
+    drives: Vec<String>,
 }
 
 impl Minio {
@@ -29,7 +31,19 @@ impl Minio {
 
     pub fn configured() -> Self {
         let folder = TempDir::new().unwrap();
-        Self { server: None, folder, port: Port::reserve(), environment: Vec::new() }
+        let drives = vec![folder.path().join("data").display().to_string()];
+        Self { server: None, folder, port: Port::reserve(), environment: Vec::new(), drives }
+    }
+
+    /// The nodes of a distributed MinIO. None serves until most of them are launched.
+    pub fn cluster<const N: usize>() -> [Self; N] {
+        let nodes = [(); N].map(|()| Self::configured());
+        let drives = Vec::from_iter(nodes.iter().map(|node| node.url() + &node.drives[0]));
+        nodes.map(|mut node| {
+            // In a container, MinIO otherwise waits for its name to resolve to more than loopback.
+            node.env("_MINIO_SERVER_LOCAL", node.port.address().to_string());
+            Self { drives: drives.clone(), ..node }
+        })
     }
 
     /// Sets a variable for the server's next start.
@@ -50,11 +64,15 @@ impl Minio {
 
     /// Starts the server, on the same port and data each time, and waits until it serves.
     pub fn start(&mut self) -> &mut Self {
+        self.launch().wait_until_it_serves()
+    }
+
+    pub fn launch(&mut self) -> &mut Self {
         let address = self.port.address();
-        let mut server = Daemon::start(
+        let server = Daemon::start(
             tool("minio")
                 .args(["server", "--address", &address.to_string()])
-                .arg(self.data_folder())
+                .args(&self.drives)
                 .env("HOME", self.folder.path())
                 .env("MINIO_ROOT_USER", Self::ACCESS_KEY)
                 .env("MINIO_ROOT_PASSWORD", Self::SECRET_KEY)
@@ -65,7 +83,13 @@ impl Minio {
                 .env("MINIO_CI_CD", "on")
                 .envs(self.environment.iter().cloned()),
         );
-        server.wait_for("MinIO listens", |_| TcpStream::connect(address).ok());
+        self.server = Some(server);
+        self
+    }
+
+    pub fn wait_until_it_serves(&mut self) -> &mut Self {
+        let mut server = self.server.take().expect("MinIO is not launched");
+        server.wait_for("MinIO listens", |_| TcpStream::connect(self.port.address()).ok());
         server.wait_for_line("Docs: ");
         server
             .wait_for("MinIO serves", |_| self.mc(&["ls", "local"]).run().code.filter(|&c| c == 0));

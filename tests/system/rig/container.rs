@@ -118,14 +118,8 @@ impl Container {
         thread::spawn(move || {
             setns(network, CloneFlags::CLONE_NEWNET).unwrap();
             for near in listener.incoming().map(Result::unwrap) {
-                let Ok(far) = TcpStream::connect(address) else { continue };
-                let (near, far) = (Arc::new(near), Arc::new(far));
-                for (from, to) in [(near.clone(), far.clone()), (far, near)] {
-                    to.set_nodelay(true).unwrap();
-                    thread::spawn(move || {
-                        let _ = io::copy(&mut &*from, &mut &*to);
-                        to.shutdown(Shutdown::Write)
-                    });
+                if let Ok(far) = TcpStream::connect(address) {
+                    kesbox_harness::relay(near, far);
                 }
             }
         });
