@@ -78,6 +78,7 @@ pub fn status_of(failure: &Failure) -> StatusCode {
         | Failure::Rules(RulesError::NeedsUpgrade(_))
         | Failure::Key(
             KeyError::NoHmacKey
+            | KeyError::NoSuchHmacKey
             | KeyError::NothingDeleted
             | KeyError::TooManyVersions
             | KeyError::TooManyDeleted

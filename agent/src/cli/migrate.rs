@@ -1,11 +1,12 @@
-//! `kesbox migrate`: copy a KES store, and translate its configuration.
+//! `kesbox migrate`: copy a KES store and translate its configuration, or take over Vault's keys.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use globset::Glob;
 use kesbox_jobs::Session;
-use kesbox_jobs::migrate::{self, Kes, Report, Selection, Source};
+use kesbox_jobs::migrate::{self, Consent, Kes, Report, Selection, Source};
 
 use super::output::{Inert, print_json, print_line};
 use super::terminal::Terminal;
@@ -16,8 +17,21 @@ use crate::migrate::{Equivalent, KesFacts, RunningKes, source};
 #[command(group = clap::ArgGroup::new("job").required(true).multiple(true))]
 pub struct Args {
     /// KES's configuration file; run in KES's working directory and with its variables
-    #[arg(long, value_name = "KES_CONFIG", required_unless_present = "finish")]
+    #[arg(long, value_name = "KES_CONFIG", required_unless_present_any = ["finish", "from_transit"])]
     from: Option<PathBuf>,
+
+    /// Take over the keys of the Transit engine at this path, in the Vault that VAULT_ADDR names
+    #[arg(long, value_name = "MOUNT")]
+    #[arg(conflicts_with_all = ["from", "kes", "finish", "write_config", "source_is_whole"])]
+    from_transit: Option<String>,
+
+    /// Make the Transit keys that will move exportable, which Vault cannot undo
+    #[arg(long, conflicts_with_all = ["from", "finish"])]
+    make_exportable: bool,
+
+    /// Take convergent Transit keys too, though equal plaintexts will give different ciphertexts
+    #[arg(long, conflicts_with_all = ["from", "finish"])]
+    end_convergence: bool,
 
     /// The configuration file of an initialised kesbox, which may be serving
     #[arg(long, value_name = "CONFIG", group = "job")]
@@ -107,13 +121,17 @@ impl Args {
 
         let source = self.from.as_deref().map(source::open).transpose()?;
         let session = self.to.as_deref().filter(|_| !self.dry_run).map(Session::new).transpose()?;
+        if let Some(mount) = &self.from_transit {
+            let (source, selection) =
+                (source::TransitMount::connect(mount)?, self.selection.selection());
+            let Self { make_exportable, end_convergence, .. } = self;
+            let consent = Consent { make_exportable, end_convergence };
+            let report =
+                migrate::take_over(session.as_ref(), &source, &selection, consent, &Terminal)?;
+            return self.conclude(&report, &source);
+        }
         if let Some(mut source) = source {
-            let report = self.copy(session.as_ref(), &mut *source)?;
-            match self.json {
-                true => print_json(&report)?,
-                false => report.show(&*source, self.dry_run, &Terminal)?,
-            }
-            report.expect_complete()?;
+            self.conclude(&self.copy(session.as_ref(), &mut *source)?, &source)?;
         }
         let verdict = match session {
             Some(session) if self.finish => match migrate::finish(&session)? {
@@ -126,6 +144,14 @@ impl Args {
             _ => return Ok(()),
         };
         if self.json { Ok(()) } else { print_line(verdict) }
+    }
+
+    fn conclude(&self, report: &Report, source: &dyn Display) -> Result<()> {
+        match self.json {
+            true => print_json(report)?,
+            false => report.show(source, self.dry_run, &Terminal)?,
+        }
+        report.expect_complete()
     }
 
     fn copy(&self, session: Option<&Session>, source: &mut dyn Source) -> Result<Report> {

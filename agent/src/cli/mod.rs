@@ -86,7 +86,7 @@ enum Command {
     Backup(backup::Args),
     /// Check, restore or mend the key store
     Store(store::Args),
-    /// Copy the keys of a KES store, or translate its configuration
+    /// Copy the keys of a KES store or of Vault's Transit engine, or translate KES's configuration
     Migrate(migrate::Args),
     /// Rebuild the store on a new HSM from a backup and the custodians' shares
     Recover(Box<recover::Args>),

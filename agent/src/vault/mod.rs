@@ -232,12 +232,13 @@ fn is_put_off(status: StatusCode) -> bool {
     matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::PRECONDITION_FAILED)
 }
 
-impl VaultRefusal {
-    /// Whether the fault is Vault's, and not that of the path.
-    pub fn is_outage(&self) -> bool {
-        self.status.is_server_error() || is_put_off(self.status)
-    }
+/// Whether the fault is Vault's, and not that of the path, so that trying others is pointless.
+pub fn is_outage(error: &anyhow::Error) -> bool {
+    let is_of_vault = |it: &VaultRefusal| it.status.is_server_error() || is_put_off(it.status);
+    error.is::<VaultUnreachable>() || error.downcast_ref().is_some_and(is_of_vault)
+}
 
+impl VaultRefusal {
     fn is_absence(&self) -> bool {
         self.status == StatusCode::NOT_FOUND && self.reason == NO_REASON
     }

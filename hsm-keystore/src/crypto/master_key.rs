@@ -51,10 +51,10 @@ impl MasterKey {
 
     /// Makes a data key of `length` bytes for each context, and hands it to `take` with its
     /// ciphertext. One draw serves them all.
-    pub fn generate_each<'a>(
+    pub fn generate_each(
         &self,
         length: usize,
-        contexts: impl ExactSizeIterator<Item = &'a [u8]>,
+        contexts: impl ExactSizeIterator<Item = impl AsRef<[u8]>>,
         mut take: impl FnMut(&[u8], &[u8]),
     ) {
         let mut drawn = vec![0; (length + FRESH) * contexts.len()];
@@ -63,7 +63,7 @@ impl MasterKey {
         for (drawn, context) in drawn.chunks_exact(length + FRESH).zip(contexts) {
             let (key, fresh) = drawn.split_last_chunk().expect("it was drawn that long");
             ciphertext.clear();
-            self.seal_with(fresh, key, context, &mut ciphertext);
+            self.seal_with(fresh, key, context.as_ref(), &mut ciphertext);
             take(key, &ciphertext);
         }
     }

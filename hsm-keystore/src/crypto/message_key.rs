@@ -32,6 +32,10 @@ impl MessageKey {
         Self { bytes: bytes.into(), is_aes }
     }
 
+    pub fn given(cipher: Cipher, bytes: Zeroizing<[u8; 32]>) -> Self {
+        Self { bytes, is_aes: cipher != Cipher::ChaCha20 }
+    }
+
     pub fn encrypt(&self, nonce: &Nonce, context: &[u8], body: &mut [u8]) -> Tag {
         let tag = if self.is_short_aes(context, body) {
             let tag = self.aes_gcm().encrypt_inout_detached(nonce.into(), context, body.into());

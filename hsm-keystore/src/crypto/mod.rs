@@ -5,6 +5,7 @@ mod draws;
 mod hmac_key;
 mod master_key;
 mod message_key;
+pub mod transit;
 
 use getrandom::SysRng;
 use getrandom::rand_core::UnwrapErr;
@@ -14,6 +15,7 @@ pub use ciphertext::{Ciphertext, OVERHEAD};
 pub use draws::drawing_once;
 pub use hmac_key::HmacKey;
 pub use master_key::{DATA_KEY, MasterKey};
+pub use transit::Dialect;
 
 /// The cipher of a master key. Stored records depend on the names and the order of the variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -103,6 +103,7 @@ impl From<KesKey> for Version {
             deleted: None,
             current: false,
             old_hmac: false,
+            vault: None,
         };
         Self { info, master, hmac }
     }

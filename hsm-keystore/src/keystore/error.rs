@@ -17,6 +17,8 @@ pub enum KeyError {
     NotAuthentic,
     #[error("key does not support HMAC")]
     NoHmacKey,
+    #[error("key has no HMAC key with that key_version; leave it out to use the one in force")]
+    NoSuchHmacKey,
     #[error("key has no such deleted version")]
     NothingDeleted,
     #[error("key has reached the limit of {MOST_VERSIONS} versions, deleted ones included")]
@@ -59,6 +61,14 @@ pub enum KeyError {
 }
 
 impl KeyError {
+    /// Whether a migration should go on with the other keys.
+    pub fn concerns_one_key(&self) -> bool {
+        matches!(
+            self,
+            Self::Damaged(_) | Self::Newer(_) | Self::WentBack(_) | Self::TooManyVersions
+        )
+    }
+
     /// Whether waiting, or mending the PIN, may be all that it takes.
     pub(super) fn is_outage(&self) -> bool {
         matches!(

@@ -1,5 +1,6 @@
 //! Keys in the clear, ready to use.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use zeroize::Zeroizing;
@@ -7,7 +8,7 @@ use zeroize::Zeroizing;
 use super::error::{KeyError, Result};
 use super::format::{Id, Record, VersionInfo};
 use super::usage::LastUse;
-use crate::crypto::{Ciphertext, HmacKey, MasterKey};
+use crate::crypto::{Ciphertext, Dialect, HmacKey, MasterKey, transit};
 
 /// The live versions of one name.
 #[derive(Debug)]
@@ -19,6 +20,14 @@ pub struct Key {
     versions: Vec<Live>,
     /// The version whose HMAC key is in force.
     hmac: Option<Arc<Version>>,
+}
+
+/// The version that opened a ciphertext.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opener {
+    pub number: u32,
+    /// What Transit's ciphertexts call it.
+    pub label: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -37,8 +46,15 @@ pub struct Version {
 
 impl Key {
     /// Appends the ciphertext to `out`, and returns the number of the version that made it.
-    pub fn seal(&self, plaintext: &[u8], context: &[u8], out: &mut Vec<u8>) -> u32 {
-        self.current.version.master.seal(plaintext, context, out);
+    pub fn seal(
+        &self,
+        plaintext: &[u8],
+        context: &[u8],
+        dialect: Dialect,
+        out: &mut Vec<u8>,
+    ) -> u32 {
+        let version = &self.current.version;
+        version.master.seal(plaintext, &version.bound(context, dialect), out);
         self.current.used()
     }
 
@@ -47,19 +63,36 @@ impl Key {
         &self,
         length: usize,
         contexts: impl ExactSizeIterator<Item = &'a [u8]>,
+        dialect: Dialect,
         mut take: impl FnMut(&[u8], &[u8], u32),
     ) -> u32 {
-        let number = self.current.used();
-        self.current
-            .version
-            .master
-            .generate_each(length, contexts, |key, sealed| take(key, sealed, number));
+        let (version, number) = (&self.current.version, self.current.used());
+        let contexts = contexts.map(|context| version.bound(context, dialect));
+        version.master.generate_each(length, contexts, |key, sealed| take(key, sealed, number));
         number
     }
 
     pub fn hmac(&self, message: &[u8]) -> Result<[u8; 32]> {
         let key = self.hmac.as_ref().and_then(|version| version.hmac.as_ref());
         key.map(|key| key.sign(message)).ok_or(KeyError::NoHmacKey)
+    }
+
+    /// The HMAC key that Transit calls version `wanted`, or for 0 the one in force, and its label.
+    ///
+    /// A rotation keeps the HMAC key, so its label stays too. Vault had one for each version, and
+    /// the others of those are served until the one in force is replaced.
+    pub fn labelled_hmac_key(&self, wanted: u64) -> Result<(u32, &HmacKey)> {
+        let label_of = |version: &Version| version.info.vault?.hmac_label;
+        let in_force = self.hmac.as_deref().ok_or(KeyError::NoHmacKey)?;
+        let is_wanted = |label: u32| u64::from(label) == wanted;
+        let version = match label_of(in_force) {
+            label if wanted == 0 || is_wanted(label.unwrap_or(1)) => Some(in_force),
+            Some(_) => (self.versions.iter().map(|live| &*live.version))
+                .find(|version| label_of(version).is_some_and(is_wanted)),
+            None => None,
+        };
+        let key = version.and_then(|it| Some((label_of(it).unwrap_or(1), it.hmac.as_ref()?)));
+        key.ok_or(KeyError::NoSuchHmacKey)
     }
 
     /// The states come from `record`, since cached versions have those of an earlier edit.
@@ -73,13 +106,33 @@ impl Key {
         Ok(Self { edit: record.edit.id, current, versions, hmac })
     }
 
-    /// Appends the plaintext to `out`, and returns the number of the live version that opened it.
-    pub fn open(&self, ciphertext: &Ciphertext, context: &[u8], out: &mut Vec<u8>) -> Option<u32> {
-        let is_hinted = |live: &&Live| live.version.master.is_hinted_by(ciphertext);
+    /// Appends the plaintext to `out`.
+    pub fn open(
+        &self,
+        bytes: &[u8],
+        context: &[u8],
+        dialect: Dialect,
+        out: &mut Vec<u8>,
+    ) -> Option<Opener> {
+        let own = Ciphertext::parse(bytes).ok();
+        let is_hinted =
+            |live: &&Live| own.as_ref().is_some_and(|own| live.version.master.is_hinted_by(own));
         let newest_first = || self.versions.iter().rev();
         let mut all =
             newest_first().filter(is_hinted).chain(newest_first().filter(|it| !is_hinted(it)));
-        all.find(|live| live.version.master.open(ciphertext, context, out).is_ok()).map(Live::used)
+        let live = all.find(|live| {
+            let Version { info, master, .. } = &*live.version;
+            let context = live.version.bound(context, dialect);
+            match (info.vault.filter(|heritage| heritage.label.is_some()), &own) {
+                (Some(made), _) => {
+                    transit::open(master, made.derived, bytes, &context, out).is_ok()
+                }
+                (None, Some(own)) => master.open(own, &context, out).is_ok(),
+                (None, None) => false,
+            }
+        })?;
+        let number = live.used();
+        Some(Opener { number, label: live.version.info.vault_label().unwrap_or(number) })
     }
 
     pub(super) fn version(&self, id: Id) -> Option<Arc<Version>> {
@@ -96,6 +149,15 @@ impl Live {
 }
 
 impl Version {
+    /// What this version authenticates of a caller's context.
+    #[inline]
+    fn bound<'a>(&self, context: &'a [u8], dialect: Dialect) -> Cow<'a, [u8]> {
+        match self.info.ignores_context() && dialect == Dialect::Transit {
+            true => transit::without_context(context),
+            false => context.into(),
+        }
+    }
+
     /// The bytes that are wrapped and sealed: the master key, then the HMAC key if there is one.
     pub(super) fn secret(&self) -> Zeroizing<Vec<u8>> {
         let hmac = self.hmac.as_ref().map_or(&[][..], |hmac| hmac.expose());

@@ -56,12 +56,7 @@ impl Keystore {
         let (view, protector) = (&*view, &protector);
         let jobs = found.iter().zip(keys).map(|(found, (_, version))| async move {
             match self.prepare_key(view, protector, found, version).await {
-                Err(
-                    own @ (KeyError::Damaged(_)
-                    | KeyError::Newer(_)
-                    | KeyError::WentBack(_)
-                    | KeyError::TooManyVersions),
-                ) => Ok((Err(own), None)),
+                Err(own) if own.concerns_one_key() => Ok((Err(own), None)),
                 other => other.map(|(moved, record)| (Ok(moved), record)),
             }
         });

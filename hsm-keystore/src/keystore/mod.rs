@@ -30,6 +30,7 @@ mod seen;
 mod setup;
 mod store_key;
 mod survey;
+mod take_over;
 mod unseal;
 mod usage;
 
@@ -50,19 +51,20 @@ pub use error::KeyError;
 pub use follow::Confirmation;
 pub use format::{Deletion, Edit, Id as VersionId, KeyInfo, NEWEST_FORMAT, Subject, VersionInfo};
 pub use health::{Counters, Status};
-pub use key::{Key, Version};
+pub use key::{Key, Opener, Version};
 pub use lost_header::LostHeader;
 pub use migrate::Moved;
 pub use overview::ChangedKeys;
 pub use rewrap::{Progress, Rewrapped};
 pub use survey::{Finding, Survey};
+pub use take_over::{MOST_VAULT_VERSIONS, VaultKey, VaultVersion};
 pub use unseal::{Opened, Unsealed};
 
 use self::cache::{Cache, Flight};
 use self::error::Result;
 use self::keyring::{Keyring, overlapped};
 use crate::aside;
-use crate::crypto::Ciphertext;
+use crate::crypto::{Dialect, transit};
 use crate::store::Store;
 
 /// Clones share everything. Background work ends when the last one is dropped.
@@ -121,52 +123,50 @@ impl Keystore {
         self.key(name).await
     }
 
-    /// Appends the plaintext to `out`, and returns the number of the version that opened it.
+    /// Appends the plaintext to `out`.
     #[inline]
     pub async fn decrypt(
         &self,
         name: &str,
         ciphertext: &[u8],
         context: &[u8],
+        dialect: Dialect,
         out: &mut Vec<u8>,
-    ) -> Result<u32> {
-        let ciphertext = Ciphertext::parse(ciphertext);
-        let open = |key: &Key, out: &mut Vec<u8>| {
-            ciphertext.as_ref().ok().and_then(|ciphertext| key.open(ciphertext, context, out))
-        };
-        let (opened, tried) = self.with_key(name, |key| (open(key, out), key.edit)).await?;
-        if let Some(number) = opened {
-            return Ok(number);
+    ) -> Result<Opener> {
+        let mut open = |key: &Key| key.open(ciphertext, context, dialect, out);
+        let (opened, tried) = self.with_key(name, |key| (open(key), key.edit)).await?;
+        if let Some(opener) = opened {
+            return Ok(opener);
         }
-        let ciphertext = ciphertext.map_err(|_| KeyError::NotAuthentic)?;
-        let (_, opened) =
-            aside(|| self.open_under_newer(name, tried, &ciphertext, context, out)).await?;
+        if ciphertext.len() < transit::OVERHEAD {
+            return Err(KeyError::NotAuthentic);
+        }
+        let (_, opened) = aside(|| self.open_under_newer(name, tried, open)).await?;
         opened.ok_or(KeyError::NotAuthentic)
     }
 
-    /// Hands `take` the plaintext and the version's number for each ciphertext and context, or
-    /// `None` for one that does not open. It stops when `take` fails.
+    /// Hands `take` the plaintext and the version for each ciphertext and context, or `None` for
+    /// one that does not open. It stops when `take` fails.
     pub async fn decrypt_each<'a>(
         &self,
         name: &str,
         items: impl Iterator<Item = (&'a [u8], &'a [u8])>,
-        mut take: impl FnMut(Option<(&[u8], u32)>) -> Result<()>,
+        dialect: Dialect,
+        mut take: impl FnMut(Option<(&[u8], Opener)>) -> Result<()>,
     ) -> Result<()> {
         let (mut key, mut is_reread) = (self.key(name).await?, false);
         let mut out = Zeroizing::new(Vec::new());
         for (ciphertext, context) in items {
-            let Ok(ciphertext) = Ciphertext::parse(ciphertext) else {
-                take(None)?;
-                continue;
-            };
             out.clear();
-            let mut opened = key.open(&ciphertext, context, &mut out);
-            if opened.is_none() && !std::mem::replace(&mut is_reread, true) {
-                (key, opened) =
-                    aside(|| self.open_under_newer(name, key.edit, &ciphertext, context, &mut out))
-                        .await?;
+            let mut open = |key: &Key| key.open(ciphertext, context, dialect, &mut out);
+            let mut opened = open(&key);
+            if opened.is_none()
+                && ciphertext.len() >= transit::OVERHEAD
+                && !std::mem::replace(&mut is_reread, true)
+            {
+                (key, opened) = aside(|| self.open_under_newer(name, key.edit, open)).await?;
             }
-            take(opened.map(|number| (&out[..], number)))?;
+            take(opened.map(|opener| (&out[..], opener)))?;
         }
         Ok(())
     }
@@ -177,12 +177,10 @@ impl Keystore {
         &self,
         name: &str,
         tried: format::Id,
-        ciphertext: &Ciphertext<'_>,
-        context: &[u8],
-        out: &mut Vec<u8>,
-    ) -> Result<(Arc<Key>, Option<u32>)> {
+        open: impl FnOnce(&Key) -> Option<Opener>,
+    ) -> Result<(Arc<Key>, Option<Opener>)> {
         let latest = self.inner.reload(name).await?;
-        let opened = (latest.edit != tried).then(|| latest.open(ciphertext, context, out));
+        let opened = (latest.edit != tried).then(|| open(&latest));
         Ok((latest, opened.flatten()))
     }
 }

@@ -30,7 +30,7 @@ impl Custodians {
     }
 
     /// Initialises the node with new custodians.
-    fn of(node: &Node) -> Self {
+    pub fn of(node: &Node) -> Self {
         let people = Self::create();
         people.appoint(&mut node.local(&["init"])).succeeds();
         people
@@ -69,20 +69,20 @@ impl Custodians {
     }
 
     /// Shares 1 and 3 rebuild the backup on the node.
-    fn recover(&self, backup: &Path, node: &Node) -> Command {
+    pub fn recover(&self, backup: &Path, node: &Node) -> Command {
         let mut command = node.local(&["recover"]);
         self.present(command.arg("--backup").arg(backup), &[1, 3]);
         command
     }
 }
 
-fn back_up(node: &Node, name: &str) -> PathBuf {
+pub fn back_up(node: &Node, name: &str) -> PathBuf {
     node.local(&["backup", name]).succeeds();
     node.path(name)
 }
 
 /// Stops the node and destroys its token. Returns an uninitialised node with a blank one.
-fn lose_the_token(node: &mut Node) -> Node {
+pub fn lose_the_token(node: &mut Node) -> Node {
     node.stop();
     fs::remove_dir_all(node.token.objects()).unwrap();
     Node::with(node.pki.clone(), Token::create().into(), node.root.clone())

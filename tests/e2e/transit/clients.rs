@@ -1,81 +1,11 @@
 //! Real, unmodified clients. Their settings are the blocks of docs/transit.md.
 
 use std::fs;
-use std::process::Command;
 
-use kesbox_harness::{
-    Credentials, Daemon, Port, Run, assert_mentions, eventually, repository, tool,
-};
+use kesbox_harness::{Daemon, Port, Run, assert_mentions, eventually, repository};
 
+use super::site::{SealedVault, Site};
 use super::*;
-
-/// A node with the key `app-key`, and an application that may use, make and rotate keys.
-struct Site {
-    node: Node,
-    app: Credentials,
-}
-
-impl Site {
-    fn running() -> Self {
-        let mut node = Node::configured();
-        // OpenSSL 3.0, and so Python, cannot read the usual Ed25519 key file.
-        let app = node.pki.issue(rcgen::KeyPair::generate().unwrap(), |_| {});
-        node.policy("app", &["/v1/key/*", "/v1/key/rotate/*"], &[], &[&app]);
-        node.init().start().root_client().create_key("app-key");
-        for (name, from) in [
-            ("ca.crt", &node.pki.ca_file()),
-            ("app.crt", &app.cert_file),
-            ("app.key", &app.key_file),
-        ] {
-            fs::copy(from, node.path(name)).unwrap();
-        }
-        Self { node, app }
-    }
-
-    /// The manual's block that holds `marker`, with this node's address.
-    fn block(&self, marker: &str) -> String {
-        let manual = fs::read_to_string(repository().join("docs/transit.md")).unwrap();
-        let block = manual.split("```").skip(1).step_by(2).find(|block| block.contains(marker));
-        block
-            .unwrap()
-            .split_once('\n')
-            .unwrap()
-            .1
-            .replace("https://kesbox.example:7373", &self.node.url())
-    }
-
-    /// Runs in the node's folder, with the manual's variables under the given prefix.
-    fn run(&self, program: &str, prefix: &str, args: &str) -> Command {
-        let mut command = tool(program);
-        command
-            .args(args.split(' '))
-            .current_dir(self.node.path(""))
-            .env("HOME", self.node.path(""));
-        for setting in self
-            .block("export VAULT_ADDR")
-            .split_whitespace()
-            .filter(|word| word.starts_with("VAULT_"))
-        {
-            let (name, value) = setting.split_once('=').unwrap();
-            command.env(name.replace("VAULT", prefix), value);
-        }
-        command.envs([("CHECKPOINT_DISABLE", "1"), ("SOPS_DISABLE_VERSION_CHECK", "1")]);
-        command.env("DBUS_SESSION_BUS_ADDRESS", "disabled:");
-        command
-    }
-
-    fn vault(&self, args: &str) -> Command {
-        self.run("vault", "VAULT", args)
-    }
-
-    fn rotate(&self) {
-        data(&self.node.client(&self.app), "keys/app-key/rotate", Value::Null);
-    }
-
-    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
-        fs::write(self.node.path(name), content).unwrap();
-    }
-}
 
 #[test]
 fn the_vault_command() {
@@ -97,46 +27,23 @@ fn the_vault_command() {
 
 #[test]
 fn a_vault_unseals_itself_across_a_rotation_and_restarts() {
-    let (mut site, port) = (Site::running(), Port::reserve());
-    let own = format!(
-        r#"storage "file" {{ path = "vault" }}
-           listener "tcp" {{
-             address = "{}"
-             tls_disable = true
-           }}
-           disable_mlock = true
-           disable_clustering = true"#,
-        port.address()
-    );
-    site.write("vault.hcl", site.block("seal \"transit\"") + &own);
-    let on_vault = |site: &Site, args: &str| {
-        let mut command = site.vault(args);
-        command.env("VAULT_ADDR", format!("http://{}", port.address())).run()
-    };
-    let start = |site: &Site| {
-        // In the environment, the address would take the place of the seal's.
-        let mut server =
-            Daemon::start(site.vault("server -config=vault.hcl").env_remove("VAULT_ADDR"));
-        server.wait_for_line("Vault server started");
-        server
-    };
-    let is_unsealed = |site: &Site| on_vault(site, "status").code == Some(0);
-
-    let first = start(&site);
-    on_vault(&site, "operator init -recovery-shares=1 -recovery-threshold=1").success();
-    eventually("it is unsealed", || is_unsealed(&site));
+    let mut site = Site::running();
+    let vault = SealedVault::configured(&site, &site.block("seal \"transit\""));
+    let first = vault.start(&site, "");
+    vault.init(&site);
+    vault.unseals(&site);
     drop(first);
     site.rotate();
     site.node.restart();
-    let mut second = start(&site);
-    eventually("it is unsealed again", || is_unsealed(&site));
+    let mut second = vault.start(&site, "");
+    vault.unseals(&site);
     second.wait_for_line("post-unseal setup complete");
     drop(second);
 
     // The new label has made it encrypt its keys again, so it can do without the old version.
     site.node.cli(&["key", "retire", "app-key", "1"]).succeeds();
-    let _third = start(&site);
-    eventually("it is unsealed without version 1", || is_unsealed(&site));
+    let _third = vault.start(&site, "");
+    vault.unseals(&site);
 }
 
 #[test]

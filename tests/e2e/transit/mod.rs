@@ -3,6 +3,9 @@
 mod clients;
 mod differential;
 mod door;
+mod old_data;
+mod site;
+mod take_over;
 
 use kesbox_harness::{Client, Method, Node, Reply, b64};
 use serde_json::{Value, json};

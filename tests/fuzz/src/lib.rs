@@ -14,6 +14,7 @@ pub mod request;
 pub mod rules;
 pub mod store;
 mod support;
+pub mod take_over;
 pub mod transit;
 
 #[cfg(test)]
@@ -47,5 +48,5 @@ mod tests {
         )*};
     }
 
-    replay!(archive audit bundle config credentials kes messages request rules store transit);
+    replay!(archive audit bundle config credentials kes messages request rules store take_over transit);
 }

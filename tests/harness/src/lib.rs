@@ -39,7 +39,7 @@ pub use remote_token::RemoteToken;
 pub use signer::Signer;
 pub use small_disk::SmallDisk;
 pub use token::Token;
-pub use tools::{build_folder, kesbox, repository, tool};
+pub use tools::{build_folder, kesbox, manual_block, repository, tool};
 pub use vault::Vault;
 pub use wait::{PATIENCE, eventually, eventually_some};
 pub use web::WebServer;

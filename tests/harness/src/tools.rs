@@ -37,6 +37,15 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
 }
 
+/// The first block of code that holds `marker`, in a page under docs/.
+#[track_caller]
+pub fn manual_block(page: &str, marker: &str) -> String {
+    let text = std::fs::read_to_string(repository().join("docs").join(page)).unwrap();
+    let block = text.split("```").skip(1).step_by(2).find(|block| block.contains(marker));
+    let Some(block) = block else { panic!("no block of {page} has {marker:?}") };
+    block.split_once('\n').unwrap().1.to_owned()
+}
+
 /// The developer's own servers, credentials and proxies must not reach a program under test.
 fn isolated(program: &Path) -> Command {
     let mut command = Command::new(program);

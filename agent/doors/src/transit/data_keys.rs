@@ -9,9 +9,6 @@ use super::items::Item;
 use super::keys::cipher;
 use super::reply::{NOT_AUTHENTIC, Reply, Result};
 
-/// A rotation keeps the HMAC key, so its label stays too, and stored HMACs go on matching.
-const HMAC_VERSION: u32 = 1;
-
 pub async fn encrypt(pass: Pass<'_, op::KeyEncrypt>, mut fields: Fields<'_>) -> Result {
     // Vault would create a missing key of this type.
     cipher(&mut fields)?;
@@ -46,7 +43,7 @@ pub async fn decrypt(
     match &request.items[..] {
         [item] if !request.is_batch() => {
             let plaintext = pass.decrypt(&item.bytes, &item.context).await?;
-            take(exchange.key_version().map(|version| (&plaintext[..], version)));
+            take(exchange.opened_label().map(|version| (&plaintext[..], version)));
         }
         _ => aside(|| pass.decrypt_any(request.pairs(), take)).await?,
     }
@@ -77,18 +74,16 @@ pub async fn hmac(
     if !matches!(in_path.or(in_body.as_deref()), None | Some("" | "sha2-256")) {
         return Err("unsupported algorithm: only sha2-256 is supported here".into());
     }
-    if fields.number("key_version")? > HMAC_VERSION.into() {
-        return Err("a key has one HMAC key here, whose key_version is 1".into());
-    }
+    let wanted = fields.number("key_version")?;
     let request = Request::read(fields, Item::to_sign)?.always_ok();
     let mut answers = request.answers();
-    let take = |hmac: [u8; 32]| {
+    let take = |hmac: [u8; 32], label| {
         answers.push(|_, reply| {
-            reply.labelled("hmac", HMAC_VERSION, &hmac);
+            reply.labelled("hmac", label, &hmac);
             Ok(())
         })
     };
-    pass.hmac_each(request.pairs().map(|(input, _)| input), take).await?;
+    pass.hmac_each(wanted, request.pairs().map(|(input, _)| input), take).await?;
     answers.finish()
 }
 

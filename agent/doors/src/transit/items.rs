@@ -2,11 +2,9 @@
 
 use std::borrow::Cow;
 
-use super::fields::{Fields, Result, decode};
+use kesbox_node::gate::transit;
 
-/// Begins the bytes that stand for a `context` and `associated_data` together. Stored ciphertexts
-/// depend on it.
-const JOINED: &[u8] = b"kesbox transit context 1\0";
+use super::fields::{Fields, Result, decode};
 
 #[derive(Default)]
 pub struct Item {
@@ -56,15 +54,10 @@ impl Item {
     }
 }
 
-/// A context alone is KES's context, so that either door opens the ciphertext. No two different
-/// pairs give the same bytes.
 fn context(fields: &mut Fields) -> Result<Vec<u8>> {
     let context = fields.bytes("context")?.unwrap_or_default();
     let associated = fields.bytes("associated_data")?.unwrap_or_default();
-    if associated.is_empty() && !context.starts_with(JOINED) {
-        return Ok(context);
-    }
-    Ok([JOINED, &(context.len() as u64).to_be_bytes(), &context, &associated].concat())
+    Ok(transit::join(context, &associated))
 }
 
 fn unlabelled(text: &str) -> Result<(u64, Vec<u8>)> {

@@ -88,7 +88,7 @@ fn description(name: &str, described: &Described, fields: &Fields) -> Response {
         "min_encryption_version": 0,
         "min_available_version": 0,
         "auto_rotate_period": 0,
-        "derived": false,
+        "derived": key.current.vault.is_some_and(|heritage| heritage.derived),
         "exportable": false,
         "deletion_allowed": !is_protected,
         "allow_plaintext_backup": false,

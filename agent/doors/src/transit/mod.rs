@@ -18,7 +18,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use http::StatusCode;
 use http::request::Parts;
-use kesbox_node::gate::{Allowed, Exchange, Failure, aside};
+use kesbox_node::gate::{Allowed, Dialect, Exchange, Failure, aside};
 use kesbox_node::routes;
 use kesbox_policy::{Operation, Request};
 
@@ -71,6 +71,7 @@ pub(crate) async fn respond(
     };
     let answer = async |exchange: &Exchange| {
         exchange.came_through(DOOR);
+        exchange.speak(Dialect::Transit);
         let route = match found {
             Ok((route, _)) => route,
             Err(why) => return why.into(),

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use anyhow::{Context, Result, ensure};
 use kesbox_audit::{Action, Change};
-use kesbox_keystore::crypto::random;
+use kesbox_keystore::crypto::{Dialect, random};
 use kesbox_keystore::{Keystore, Progress};
 use kesbox_node::kes_move;
 use zeroize::Zeroizing;
@@ -116,16 +116,13 @@ fn fault_of(
     }
     let key = session.block_on(keystore.key(name))?;
     let ((plaintext, sealed), mut opened) = (kes.generate(name)?, Zeroizing::new(Vec::new()));
-    let ciphertext = kesbox_keystore::crypto::Ciphertext::parse(&sealed);
-    if !ciphertext.is_ok_and(|sealed| key.open(&sealed, b"", &mut opened).is_some())
-        || opened != plaintext
-    {
+    if key.open(&sealed, b"", Dialect::Kes, &mut opened).is_none() || opened != plaintext {
         return Ok(Some(
             "kesbox does not open what KES encrypts with it; they hold different keys",
         ));
     }
     let (sample, mut sealed) = (random::<32>(), Vec::new());
-    key.seal(&sample, b"", &mut sealed);
+    key.seal(&sample, b"", Dialect::Kes, &mut sealed);
     let is_opened = kes.decrypt(name, &sealed)?.is_some_and(|opened| **opened == sample);
     Ok((!is_opened).then_some("KES does not open what kesbox encrypts with it; upgrade KES"))
 }

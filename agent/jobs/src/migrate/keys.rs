@@ -17,7 +17,8 @@ const BATCH: usize = 500;
 /// How many keys `kes migrate` copies from a store that has more.
 const CUT_SHORT: usize = 1025;
 
-const NAME_RULE: &str = "a name takes 1 to 80 of A-Z a-z 0-9 _ -, and cannot begin or end with -";
+pub(super) const NAME_RULE: &str =
+    "a name takes 1 to 80 of A-Z a-z 0-9 _ -, and cannot begin or end with -";
 
 /// What KES stored under a name, or why that one entry cannot be read.
 pub type Entry = Result<Zeroizing<Vec<u8>>>;
@@ -59,12 +60,15 @@ pub struct Report {
     pub deleted_since: Vec<String>,
     /// The reason for each, by its name in the source.
     pub not_moved: BTreeMap<String, String>,
+    /// What else there is to say of a key from Vault's Transit engine.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub notes: BTreeMap<String, Vec<String>>,
     /// Present if the running KES was asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compared: Option<Comparison>,
-    /// Whether some key is in the form of KES's releases from 2024-02-29 on.
+    /// Whether it is a KES store with no key in the form of the releases from 2024-02-29 on.
     #[serde(skip)]
-    pub has_current_form: bool,
+    pub may_be_of_old_kes: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -94,6 +98,7 @@ pub fn move_keys(
     let names = selection.apply(&all)?;
     let mut report =
         Report { entries: all.len(), skipped: all.len() - names.len(), ..Report::default() };
+    report.may_be_of_old_kes = true;
 
     for (index, batch) in names.chunks(BATCH).enumerate() {
         progress(Progress { done: index * BATCH, total: names.len() });
@@ -101,7 +106,7 @@ pub fn move_keys(
         for (name, entry) in batch.iter().zip(source.read(batch)?) {
             match checked(selection.new_name(name), entry) {
                 Ok(key) => {
-                    report.has_current_form |= key.1.hmac.is_some();
+                    report.may_be_of_old_kes &= key.1.hmac.is_none();
                     old_names.push(name);
                     keys.push(key);
                 }
@@ -126,7 +131,7 @@ fn checked(name: &str, entry: Entry) -> Result<(String, KesKey)> {
 }
 
 impl Selection {
-    fn apply(&self, all: &BTreeSet<String>) -> Result<Vec<String>> {
+    pub(super) fn apply(&self, all: &BTreeSet<String>) -> Result<Vec<String>> {
         let mut taken = BTreeSet::new();
         for (old, new) in &self.rename {
             let (from, to) = (Quoted(old), Quoted(new));
@@ -143,13 +148,13 @@ impl Selection {
         Ok(names)
     }
 
-    fn new_name<'a>(&'a self, name: &'a str) -> &'a str {
+    pub(super) fn new_name<'a>(&'a self, name: &'a str) -> &'a str {
         self.rename.get(name).map_or(name, String::as_str)
     }
 }
 
 impl Report {
-    fn count(&mut self, name: &str, outcome: Result<Moved, KeyError>) {
+    pub(super) fn count(&mut self, name: &str, outcome: Result<Moved, KeyError>) {
         const DIFFERENT: &str = "kesbox has other key material under this name; to keep both, \
             delete the name in kesbox, migrate again and restore it. KES will not open what kesbox \
             encrypted under that name, so then take KES out of the clients' endpoints at once";
@@ -162,7 +167,7 @@ impl Report {
         }
     }
 
-    fn refuse(&mut self, name: &str, reason: String) {
+    pub(super) fn refuse(&mut self, name: &str, reason: String) {
         self.not_moved.insert(name.to_owned(), reason);
     }
 }

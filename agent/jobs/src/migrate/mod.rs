@@ -1,7 +1,11 @@
-//! Adding the keys of a KES store.
+//! Adding the keys of a KES store, or of Vault's Transit engine.
 
 mod cut_over;
 mod keys;
+mod transit;
+mod vault_key;
+
+use std::fmt::Display;
 
 use anyhow::{Result, ensure};
 use kesbox_audit::{Action, Change};
@@ -11,6 +15,8 @@ use kesbox_policy::Quoted;
 
 pub use self::cut_over::{Kes, finish};
 pub use self::keys::{Comparison, Entry, Report, Selection, Source, move_keys};
+pub use self::transit::{Consent, TransitSource, take_over};
+pub use self::vault_key::{Description, Export};
 use crate::{Output, Session};
 
 /// Without a session it is a dry run, which only reads and checks the keys.
@@ -54,9 +60,12 @@ pub fn run_beside(
 }
 
 impl Report {
-    pub fn show(&self, source: &dyn Source, is_dry_run: bool, out: &dyn Output) -> Result<()> {
+    pub fn show(&self, source: &dyn Display, is_dry_run: bool, out: &dyn Output) -> Result<()> {
         for name in &self.deleted_since {
             writeln!(out, "{} was moved before and then deleted; it stays so", Quoted(name))?;
+        }
+        for (name, notes) in &self.notes {
+            notes.iter().try_for_each(|note| writeln!(out, "{}: {note}", Quoted(name)))?;
         }
         for (name, reason) in &self.not_moved {
             writeln!(out, "{} is not moved: {}", Quoted(name), Inert(reason))?;
@@ -64,7 +73,7 @@ impl Report {
         for (name, why) in self.compared.iter().flat_map(|compared| &compared.differences) {
             writeln!(out, "{} differs: {why}", Quoted(name))?;
         }
-        if self.compared.is_none() && !self.has_current_form {
+        if self.compared.is_none() && self.may_be_of_old_kes {
             writeln!(
                 out,
                 "No key is in KES's current form, so this KES may be older than 2024-02-29 and \
@@ -89,7 +98,7 @@ impl Report {
     pub fn expect_complete(&self) -> Result<()> {
         ensure!(
             self.not_moved.is_empty(),
-            "{} of {} entries cannot be moved; mend them, or pass --skip NAME for one that is no key",
+            "{} of {} entries cannot be moved; mend them, or pass --skip NAME for one that is not needed",
             self.not_moved.len(),
             self.entries
         );

@@ -2,8 +2,8 @@
 
 use std::cell::{Cell, Ref, RefCell};
 
-use kesbox_keystore::crypto::{DATA_KEY, OVERHEAD};
-use kesbox_keystore::{Key, KeyError, Keystore};
+use kesbox_keystore::crypto::{DATA_KEY, Dialect, OVERHEAD};
+use kesbox_keystore::{Key, KeyError, Keystore, Opener};
 use kesbox_policy::Operation;
 use zeroize::Zeroizing;
 
@@ -17,11 +17,23 @@ use crate::routes::route;
 pub(super) struct UsedVersions {
     /// The one that encrypted, or that opened a single ciphertext.
     pub only: Cell<Option<u32>>,
+    /// Transit's label for the one that opened a single ciphertext.
+    label: Cell<Option<u32>>,
     /// In a rewrap or a bulk decrypt, each that opened a ciphertext, in ascending order.
     pub opened: RefCell<Vec<u32>>,
 }
 
 impl Exchange<'_> {
+    /// For any door whose contexts are not KES's.
+    pub fn speak(&self, dialect: Dialect) {
+        self.dialect.set(dialect);
+    }
+
+    /// Transit's label for the version that has opened a single ciphertext.
+    pub fn opened_label(&self) -> Option<u32> {
+        self.used.label.get()
+    }
+
     /// The number of the version that has encrypted, or has opened a single ciphertext.
     pub fn key_version(&self) -> Option<u32> {
         self.used.only.get()
@@ -33,7 +45,7 @@ impl Exchange<'_> {
     }
 }
 
-/// A ciphertext that has been moved between two versions.
+/// A ciphertext that has been moved between two versions, which are given by their labels.
 pub struct Rewrapped {
     pub from: u32,
     pub to: u32,
@@ -54,7 +66,8 @@ impl Pass<'_, op::KeyGenerate> {
         take: impl FnMut(&[u8], &[u8], u32),
     ) -> Result<()> {
         ensure_decryptable(length, context)?;
-        self.encrypting(|key| key.generate_each(length, [context].into_iter(), take)).await
+        let contexts = [context].into_iter();
+        self.encrypting(|key| key.generate_each(length, contexts, self.dialect(), take)).await
     }
 }
 
@@ -65,7 +78,7 @@ impl Pass<'_, op::KeyBulkGenerate> {
         take: impl FnMut(&[u8], &[u8], u32),
     ) -> Result<()> {
         contexts.clone().try_for_each(|context| ensure_decryptable(DATA_KEY, context))?;
-        self.encrypting(|key| key.generate_each(DATA_KEY, contexts, take)).await
+        self.encrypting(|key| key.generate_each(DATA_KEY, contexts, self.dialect(), take)).await
     }
 }
 
@@ -84,7 +97,7 @@ impl Pass<'_, op::KeyEncrypt> {
         self.with_key(|key| {
             for (plaintext, context) in items {
                 ciphertext.clear();
-                let version = key.seal(plaintext, context, &mut ciphertext);
+                let version = key.seal(plaintext, context, self.dialect(), &mut ciphertext);
                 self.exchange.used.only.set(Some(version));
                 take(&ciphertext, version);
             }
@@ -97,14 +110,16 @@ impl Pass<'_, op::KeyDecrypt> {
     #[inline]
     pub async fn decrypt(self, ciphertext: &[u8], context: &[u8]) -> Result<Vec<u8>> {
         let mut plaintext = Vec::new();
-        let version =
-            self.keys().await?.decrypt(self.name, ciphertext, context, &mut plaintext).await?;
-        self.exchange.used.only.set(Some(version));
+        let keys = self.keys().await?;
+        let Opener { number, label } =
+            keys.decrypt(self.name, ciphertext, context, self.dialect(), &mut plaintext).await?;
+        self.exchange.used.only.set(Some(number));
+        self.exchange.used.label.set(Some(label));
         Ok(plaintext)
     }
 
     /// For a door that learns from the body that there are many items, which a rule may forbid.
-    /// Hands `take` each plaintext and its version's number, or `None` for one that does not open.
+    /// Hands `take` each plaintext and its version's label, or `None` for one that does not open.
     pub async fn decrypt_any<'c>(
         self,
         items: impl Items<'c>,
@@ -141,14 +156,19 @@ impl Pass<'_, op::KeyHmac> {
         Ok(self.with_key(|key| key.hmac(message)).await??)
     }
 
+    /// Hands `take` each HMAC and its key's label. With 0 for `wanted`, that is the key in force.
     pub async fn hmac_each<'c>(
         self,
-        mut messages: impl Iterator<Item = &'c [u8]>,
-        mut take: impl FnMut([u8; 32]),
+        wanted: u64,
+        messages: impl Iterator<Item = &'c [u8]>,
+        mut take: impl FnMut([u8; 32], u32),
     ) -> Result<()> {
-        Ok(self
-            .with_key(|key| messages.try_for_each(|message| key.hmac(message).map(&mut take)))
-            .await??)
+        self.with_key(|key| {
+            let (label, key) = key.labelled_hmac_key(wanted)?;
+            messages.for_each(|message| take(key.sign(message), label));
+            Ok(())
+        })
+        .await?
     }
 }
 
@@ -167,7 +187,7 @@ impl Pass<'_, op::KeyRewrap> {
         let key = self.keys().await?.current_key(self.name).await?;
         let rewrapped = opened.into_iter().zip(items).map(|(opened, (_, context))| {
             let ((plaintext, from), mut ciphertext) = (opened?, Vec::new());
-            let to = key.seal(&plaintext, context, &mut ciphertext);
+            let to = key.seal(&plaintext, context, self.dialect(), &mut ciphertext);
             self.exchange.used.only.set(Some(to));
             Some(Rewrapped { from, to, ciphertext })
         });
@@ -183,6 +203,11 @@ impl<'a, Op> Pass<'a, Op> {
         Ok(&self.node().keystore)
     }
 
+    #[inline]
+    fn dialect(&self) -> Dialect {
+        self.exchange.dialect.get()
+    }
+
     /// `work` returns the number of the version that it used.
     #[inline]
     async fn encrypting(&self, work: impl FnOnce(&Key) -> u32) -> Result<()> {
@@ -195,16 +220,16 @@ impl<'a, Op> Pass<'a, Op> {
         items: impl Items<'c>,
         mut take: impl FnMut(Option<(&[u8], u32)>) -> Result<(), KeyError>,
     ) -> Result<()> {
-        let note = |item: Option<(&[u8], u32)>| {
+        let note = |item: Option<(&[u8], Opener)>| {
             let mut opened = self.exchange.used.opened.borrow_mut();
-            if let Some((_, version)) = item
-                && let Err(place) = opened.binary_search(&version)
+            if let Some((_, Opener { number, .. })) = item
+                && let Err(place) = opened.binary_search(&number)
             {
-                opened.insert(place, version);
+                opened.insert(place, number);
             }
-            take(item)
+            take(item.map(|(plaintext, opener)| (plaintext, opener.label)))
         };
-        Ok(self.keys().await?.decrypt_each(self.name, items, note).await?)
+        Ok(self.keys().await?.decrypt_each(self.name, items, self.dialect(), note).await?)
     }
 
     #[inline]

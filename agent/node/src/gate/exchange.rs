@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use http::Response;
 use kesbox_audit::{Client, Recorder, RequestRecord};
 use kesbox_base::inert::excerpt;
+use kesbox_keystore::crypto::Dialect;
 use kesbox_keystore::{Moment, aside};
 use kesbox_policy::{Identity, Operation, Permit, Rates, Request, Rules};
 
@@ -56,6 +57,7 @@ pub struct Exchange<'a> {
     later: Cell<Option<Box<Grounds>>>,
     status: Cell<u16>,
     door: Cell<Option<&'static str>>,
+    pub(super) dialect: Cell<Dialect>,
     pub(super) used: UsedVersions,
 }
 
@@ -113,6 +115,7 @@ impl Gate {
             later: None.into(),
             status: ABANDONED.into(),
             door: None.into(),
+            dialect: Cell::default(),
             used: UsedVersions::default(),
         };
         let response = answer(&exchange).await;

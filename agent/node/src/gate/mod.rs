@@ -65,7 +65,7 @@ mod views;
 
 pub use data_keys::{Items, Rewrapped};
 pub use exchange::{Caller, Exchange, Gate};
-pub use kesbox_keystore::crypto::{Cipher, DATA_KEY, drawing_once};
+pub use kesbox_keystore::crypto::{Cipher, DATA_KEY, Dialect, drawing_once, transit};
 pub use kesbox_keystore::{KeyError, KeyInfo, StoreError, VersionInfo, aside};
 pub use master_keys::{Described, UsedVersion};
 pub use pass::{Allowed, Pass, op};

@@ -1,7 +1,8 @@
-//! Reading a KES store. Nothing here writes to one.
+//! Reading a KES store, to which nothing here writes, or Vault's Transit engine.
 
 mod aws;
 mod folder;
+mod transit;
 mod vault;
 
 use std::path::Path;
@@ -9,6 +10,7 @@ use std::path::Path;
 use anyhow::Result;
 use kesbox_jobs::migrate::{Entry, Source};
 
+pub use self::transit::TransitMount;
 use super::kes_config::Store;
 
 /// Opens the store that a KES configuration file names.

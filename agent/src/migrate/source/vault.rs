@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 use super::{Entry, Source};
 use crate::files::{self, MIB};
 use crate::migrate::kes_config::VaultStore;
-use crate::vault::{Vault, VaultRefusal, VaultSettings, VaultUnreachable};
+use crate::vault::{self, Vault, VaultRefusal, VaultSettings};
 
 /// Requests in flight: enough to hide a network's latency, few enough for a Vault that KES uses.
 const READERS: usize = 8;
@@ -184,9 +184,6 @@ fn status(entry: &Entry) -> Option<StatusCode> {
     Some(entry.as_ref().err()?.downcast_ref::<VaultRefusal>()?.status)
 }
 
-/// Whether the fault is Vault's and not the entry's, so that trying the rest is pointless.
 fn is_outage(entry: &Entry) -> bool {
-    entry.as_ref().is_err_and(|error| {
-        error.is::<VaultUnreachable>() || error.downcast_ref().is_some_and(VaultRefusal::is_outage)
-    })
+    entry.as_ref().is_err_and(vault::is_outage)
 }

@@ -7,12 +7,12 @@
 //! - more HSMs: `standbys` in the header, each a [`Wrapping`] with its own sealing secret, and a
 //!   version's further copies at `copy/WRAPPING/VERSION`. In the record they would not fit one etcd
 //!   request, and at their own paths they can be filled in without an edit;
-//! - other kinds of key: more values of `cipher`, with secrets of their own lengths. A version's
-//!   `number` is stored, may leave gaps, and is no part of what its secret is bound to;
+//! - other kinds of key: more values of `cipher`, with secrets of their own lengths;
 //! - a recovery that awaits its bundle: `resumes` in the header.
 
 mod envelope;
 mod header;
+mod heritage;
 mod journal;
 mod record;
 
@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 pub use envelope::{Authenticator, Digest, NEWEST_FORMAT, peek};
 pub use header::{Epoch, Header, Recovery, StoredDocument, Wrapping};
+pub use heritage::Heritage;
 pub use journal::{BackupNote, Change, Position, Subject, Tip, header_named_by};
 pub use record::{
     Deletion, KeyInfo, MOST_DELETED, MOST_VERSIONS, Protection, Record, StoredVersion, VersionInfo,

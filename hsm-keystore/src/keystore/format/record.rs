@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Authenticator, Blob, Digest, Edit, Id, is_zero, path};
+use super::{Action, Authenticator, Blob, Digest, Edit, Heritage, Id, is_zero, path};
 use crate::crypto::Cipher;
 use crate::hsm::Wrapped;
 use crate::keystore::error::{KeyError, Result};
@@ -59,6 +59,8 @@ pub struct VersionInfo {
     /// Whether the HMAC key that it carries has been replaced. Only format 2 has this.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub old_hmac: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vault: Option<Heritage>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -128,6 +130,11 @@ impl Record {
         self.live().filter(|version| !version.info.old_hmac)
     }
 
+    /// Vault's number for the HMAC key in force, if that came from Vault.
+    pub fn hmac_label(&self) -> Option<u32> {
+        self.hmac_sources().next()?.info.vault?.hmac_label
+    }
+
     pub fn deleted(&self) -> impl Iterator<Item = (&VersionInfo, &Deletion)> {
         self.versions.iter().filter_map(|it| Some((&it.info, it.info.deleted.as_ref()?)))
     }
@@ -173,7 +180,8 @@ impl Record {
         if self.versions.len() >= MOST_VERSIONS {
             return Err(KeyError::TooManyVersions);
         }
-        self.last_number += 1;
+        version.info.vault = version.info.vault.or_else(|| self.heritage());
+        self.last_number = (self.last_number + 1).max(version.info.vault_label().unwrap_or(0));
         self.versions.iter_mut().for_each(|older| older.info.current = false);
         (version.info.number, version.info.current) = (self.last_number, true);
         self.versions.push(version);
@@ -239,6 +247,17 @@ impl Record {
         self.edit = Edit::after(Some(&self.edit), Action::Written);
     }
 
+    /// What a new version inherits. It ignores the context only if every live version does, since a
+    /// name may hold two keys.
+    fn heritage(&self) -> Option<Heritage> {
+        self.live().find(|version| version.info.vault.is_some())?;
+        Some(Heritage {
+            label: None,
+            hmac_label: self.hmac_label(),
+            derived: !self.live().all(|version| version.info.ignores_context()),
+        })
+    }
+
     fn disable(&mut self, action: Action, by: Option<&str>, chosen: impl Fn(&VersionInfo) -> bool) {
         self.edit = Edit::after(Some(&self.edit), action);
         // Deletions are ordered by their times, and nodes' clocks differ.
@@ -264,6 +283,17 @@ impl Deletion {
 }
 
 impl VersionInfo {
+    /// Vault's number for it, if Vault made it.
+    #[inline]
+    pub fn vault_label(&self) -> Option<u32> {
+        self.vault?.label
+    }
+
+    #[inline]
+    pub(in crate::keystore) fn ignores_context(&self) -> bool {
+        self.vault.is_some_and(|heritage| !heritage.derived)
+    }
+
     /// What ties this version's secret to the store, the name and the version.
     pub(in crate::keystore) fn binding(&self, store: Id, name: &str) -> Vec<u8> {
         store.binding(&format!("version {} of {name}", self.id))
@@ -285,6 +315,7 @@ mod tests {
             deleted: None,
             current: false,
             old_hmac: true,
+            vault: Some(Heritage { label: None, hmac_label: Some(u32::MAX), derived: false }),
         };
         // RSA-4096 with a signature and a long label.
         let wrapped = Wrapped::from_bytes(vec![0; 800]);
@@ -333,6 +364,7 @@ mod tests {
         assert!(matches!(one_more, Err(KeyError::TooManyVersions)));
 
         record.delete(Some(&identity)).unwrap();
+        record.migrated = vec![Digest::of(b""); MOST_VERSIONS];
         let auth = Authenticator::for_new_store();
         let [(_, stored), _] = record.encode(&auth, "name");
         let size = stored.unwrap().len();
