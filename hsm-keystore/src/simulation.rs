@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::store::{Entry, Range, Transaction};
+use crate::store::{Entry, Range, Scratch, Transaction};
 use crate::{Moment, StoreError, StoreSettings};
 
 /// How long a hung part keeps a call before it fails, as if a deadline had passed.
@@ -143,6 +143,11 @@ impl FakeStore {
             Ok(found.map(|(path, value)| (path.clone(), value.clone())).collect())
         })
         .await
+    }
+
+    pub(crate) async fn snapshot(&self, range: Range) -> Result<Scratch, StoreError> {
+        let (copy, entries) = (Scratch::new()?, self.range(range).await?);
+        entries.iter().try_for_each(|(path, value)| copy.put(path, value)).map(|()| copy)
     }
 
     pub(crate) async fn commit(&self, transaction: Transaction) -> Result<bool, StoreError> {

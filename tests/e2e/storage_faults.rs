@@ -89,6 +89,8 @@ fn an_etcd_that_hangs_or_is_over_its_quota() {
 
     etcd.restart_with_quota(Some(4096));
     assert_mentions(&expect_fault(&node, "store_full"), &["alarm disarm"]);
+    assert_mentions(&node.local(&["backup", "full"]).fails(), &["is a good backup", "quota"]);
+    node.sibling().local(&["store", "restore"]).arg(node.path("full")).succeeds();
     node.root_client().generate("key", b"");
     etcd.restart_with_quota(None);
     eventually("the alarm is off", || etcd.ctl(&["alarm", "disarm"]).run().code == Some(0));

@@ -3,10 +3,14 @@
 use std::fmt::Display;
 use std::fs::{DirBuilder, File, Permissions};
 use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::sys::stat::Mode;
 
 use crate::inert::Inert;
 
@@ -87,25 +91,44 @@ pub fn write(path: &Path, content: &[u8], access: Access) -> Result<()> {
 
 /// [`write`] for a folder that is not trusted: a link there is replaced, and never followed.
 pub fn replace(path: &Path, content: &[u8], access: Access) -> Result<()> {
-    replace_with(path, access, |file| file.write_all(content))
-}
-
-/// [`replace`] for content that is too large to be put together first.
-pub fn replace_with(
-    path: &Path,
-    access: Access,
-    fill: impl FnOnce(&mut File) -> std::io::Result<()>,
-) -> Result<()> {
     let folder = folder_of(path);
     let replace = || -> std::io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        fill(file.as_file_mut())?;
+        file.write_all(content)?;
         file.as_file().set_permissions(Permissions::from_mode(access as u32))?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         File::open(folder)?.sync_all()
     };
     replace().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Creates a file for its owner alone. It gets its name once it is whole and durable, so a process
+/// that is killed leaves nothing. It never replaces a file.
+pub fn create_whole(
+    path: &Path,
+    fill: impl FnOnce(&mut File) -> std::io::Result<()>,
+) -> Result<()> {
+    let (folder, flags) = (folder_of(path), OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC);
+    let create = || -> std::io::Result<()> {
+        let fill = |file: &mut File| fill(file).and_then(|()| file.sync_all());
+        match nix::fcntl::open(folder, flags, Mode::S_IRUSR | Mode::S_IWUSR) {
+            // NFS and FAT have no nameless files.
+            Err(Errno::EOPNOTSUPP) => {
+                let mut file = tempfile::NamedTempFile::new_in(folder)?;
+                fill(file.as_file_mut())?;
+                file.persist_noclobber(path)?;
+            }
+            nameless => {
+                let mut file = File::from(nameless?);
+                fill(&mut file)?;
+                let own = format!("/proc/self/fd/{}", file.as_raw_fd());
+                nix::unistd::linkat(AT_FDCWD, &*own, AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?;
+            }
+        }
+        File::open(folder)?.sync_all()
+    };
+    create().with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Creates a folder, and any missing parents, that only its owner can enter.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use kesbox_audit::{Action, Change};
-use kesbox_base::files::{self, Access};
+use kesbox_base::files;
 use kesbox_keystore::{Backup, KeyError};
 
 use crate::{Output, Session, store};
@@ -33,13 +33,15 @@ pub fn take(session: &Session, mut to: Destination, out: &dyn Output) -> Result<
     if let Destination::File(file) = to {
         change = change.with("file", std::path::absolute(file)?);
     }
-    session.apply(change, keystore.note_backup(&survey))
+    session.apply(change, keystore.note_backup(&survey)).with_context(|| {
+        format!("{to} is a good backup, but `status` will not count it, as that could not be noted")
+    })
 }
 
 impl Destination<'_> {
     fn write(&mut self, backup: &Backup) -> Result<()> {
         match self {
-            Self::File(path) => files::replace_with(path, Access::Owner, |file| backup.write(file)),
+            Self::File(path) => files::create_whole(path, |file| backup.write(file)),
             Self::Download(bytes) => Ok(backup.write(bytes)?),
         }
     }

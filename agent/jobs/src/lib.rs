@@ -6,6 +6,7 @@
 pub mod audit_log;
 pub mod backup;
 pub mod custodians;
+mod inheritance;
 pub mod init;
 pub mod migrate;
 mod output;

@@ -12,7 +12,7 @@ use kesbox_keystore::{
 };
 use kesbox_node::config::Config;
 
-use crate::{Output, Session};
+use crate::{Output, Session, inheritance};
 
 /// Keeps an audit record or an order that lists a large loss within bounds.
 const MOST_FINDINGS_LISTED: usize = 1000;
@@ -116,11 +116,19 @@ pub fn upgrade(session: &Session, out: &dyn Output) -> Result<()> {
 
 /// Writes a backup into an empty store.
 pub fn restore(session: &Session, from: &NamedBackup, out: &dyn Output) -> Result<()> {
-    let (Config { store, state, .. }, taken_at) = (&session.config, from.backup.taken_at());
+    let (Config { store, state, .. }, backup) = (&session.config, &from.backup);
+    session.block_on(Backup::check_vacant(store))?;
     session.create_state_folder()?;
+    let (taken_at, has_bundle) = (backup.taken_at(), inheritance::show(backup, out)?);
+    if !session.block_on(backup.is_as_last_seen(state))? {
+        let must_resume = inheritance::must_resume(session, has_bundle);
+        session.block_on(backup.start_afresh(session.hsms()?, must_resume))?;
+    }
     let change = Change::new(Action::StoreRestore).with("backup", &from.name);
-    session.apply(change.with("taken_at", taken_at), from.backup.restore(store))?;
+    let change = change.with("taken_at", taken_at).with("resumes", backup.awaits()?);
+    session.apply(change, backup.restore(store))?;
     writeln!(out, "Restored the backup of {} to {store}.", date(taken_at))?;
+    inheritance::show_awaited(backup, out)?;
 
     if !session.has_joined()? {
         let joining = Keystore::join(store, session.hsms()?, state);
@@ -155,7 +163,7 @@ pub(crate) fn expect_sound(survey: &Survey, out: &dyn Output) -> Result<()> {
 
 /// Such as "3 keys with 5 versions".
 pub(crate) fn contents(survey: &Survey) -> String {
-    format!("{} keys with {} versions", survey.copy.names().len(), survey.versions)
+    format!("{} keys with {} versions", survey.names, survey.versions)
 }
 
 fn list_findings(survey: &Survey, out: &dyn Output) -> Result<()> {

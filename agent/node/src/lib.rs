@@ -23,6 +23,7 @@ pub mod tls;
 mod verdict;
 
 pub use node::Node;
+pub use rules::InheritedRules;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -121,6 +121,7 @@ struct ManifestSource {
     keys: Option<Vec<KeyRule>>,
     purge: Option<Vec<Purge>>,
     unblock: Option<Vec<Unblock>>,
+    resumes: Option<String>,
 }
 
 impl ManifestSource {
@@ -151,6 +152,7 @@ impl ManifestSource {
             keys: self.keys.into_iter().flatten().collect(),
             purge: purge.collect(),
             unblock: unblock.map(|entry| Unblock { block: id(&entry.block), ..entry }).collect(),
+            resumes: self.resumes.as_deref().map(id),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use kesbox_jobs::backup::{self, Destination};
 
+use super::interruption;
 use super::store::ConfigArg;
 use super::terminal::Terminal;
 
@@ -19,6 +20,8 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         require_new(&self.file)?;
+        let file = self.file.display();
+        interruption::explain(format!("If {file} exists it is whole, and nothing else is left"))?;
         backup::take(&self.config.session()?, Destination::File(&self.file), &Terminal)
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use kesbox_jobs::{Session, init};
 
+use super::interruption;
 use super::output::print_line;
 use super::recover::CustodianArgs;
 use super::terminal::Terminal;
@@ -29,7 +30,10 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let session = Session::new(&self.config)?;
         match self.join {
-            true => init::join(&session, &Terminal)?,
+            true => {
+                interruption::explain("The store is unchanged. Run this again to join it")?;
+                init::join(&session, &Terminal)?;
+            }
             false => init::create(&session, self.custodians.appointment()?.as_ref(), &Terminal)?,
         }
         print_line(format_args!("Next: kesbox server --config {}", self.config.display()))

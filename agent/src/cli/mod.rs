@@ -10,6 +10,7 @@ pub mod hsm;
 mod identity;
 mod init;
 pub mod input;
+mod interruption;
 mod key;
 mod log;
 mod ls;

@@ -8,6 +8,7 @@ use kesbox_jobs::Session;
 use kesbox_jobs::store::{self, NamedBackup};
 use kesbox_keystore::Backup;
 
+use super::interruption;
 use super::terminal::Terminal;
 
 #[derive(clap::Args)]
@@ -56,7 +57,10 @@ enum Command {
 impl Args {
     pub fn run(self) -> Result<()> {
         match self.command {
-            Command::Check(config) => store::check(&config.session()?, &Terminal),
+            Command::Check(config) => {
+                interruption::explain(interruption::OF_READING)?;
+                store::check(&config.session()?, &Terminal)
+            }
             Command::Upgrade(config) => store::upgrade(&config.session()?, &Terminal),
             Command::Accept { config, confirm } => {
                 store::accept(&config.session()?, confirm.as_deref(), &Terminal)
@@ -67,6 +71,7 @@ impl Args {
                 store::mend(&session, backup.as_ref(), &Terminal)
             }
             Command::Restore { backup, config } => {
+                interruption::explain(interruption::OF_RESTORE)?;
                 store::restore(&config.session()?, &read_backup(&backup)?, &Terminal)
             }
         }

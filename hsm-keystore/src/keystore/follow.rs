@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use super::backup::absence_of;
 use super::error::{KeyError, Result};
 use super::format::{Authenticator, BackupNote, Header, Id, Position, Tip, path, peek};
 use super::seen::Mark;
 use super::{Inner, lost_header};
 use crate::Moment;
-use crate::store::StoreError;
 
 /// How far past its position a node looks at first, and when it turns out to be far behind.
 const FEW_ENTRIES: u64 = 4;
@@ -242,8 +242,7 @@ impl Inner {
         store: Id,
         stored: &Option<Vec<u8>>,
     ) -> Result<(Arc<Authenticator>, Header, Vec<u8>)> {
-        let stored =
-            stored.clone().ok_or_else(|| StoreError::Missing(self.store.place().into()))?;
+        let Some(stored) = stored.clone() else { return Err(absence_of(&self.store).await.into()) };
         let unchecked: Header = peek(path::HEADER, &stored)?;
         if unchecked.store != store {
             return Err(KeyError::Setup(format!(

@@ -60,16 +60,18 @@ async fn a_record_under_a_replaced_store_key_mends_only_if_its_edit_is_as_old() 
     let (view, found) = inner.find("key").await.unwrap();
 
     // It has the present edit, but only the version that the forger knows.
-    let mut record = earlier.record(&kept.auth, "key").unwrap().unwrap();
+    let mut record = earlier.record(&kept.auth, "key").unwrap().unwrap().unwrap();
     record.edit = found.record.unwrap().unwrap().edit;
     let [(shelf, forged), _] = record.encode(&kept.auth, "key");
-    let mut with_real_journal = Backup::of(&inner.store).await.unwrap();
-    with_real_journal.entries.insert(shelf.clone(), forged.unwrap());
-    let mut with_own_journal = Backup { entries: with_real_journal.entries.clone(), ..earlier };
+    let with_real_journal = Backup::of(&inner.store).await.unwrap();
+    let with_own_journal = Backup::of(&inner.store).await.unwrap();
+    for backup in [&with_real_journal, &with_own_journal] {
+        backup.entries.put(&shelf, forged.as_ref().unwrap()).unwrap();
+    }
     let changes = view.tip().unwrap().entry.changes.clone();
     let Tip { position, stored, .. } =
         kept.tip().unwrap().next(&kept.auth, b"", 0, changes, vec![]);
-    with_own_journal.entries.insert(path::journal(position.number), stored);
+    with_own_journal.entries.put(&path::journal(position.number), &stored).unwrap();
 
     hardware.store.tamper(|entries| entries.get_mut(&shelf).unwrap()[1] ^= 1);
     let fault = KeyError::Damaged(String::new());

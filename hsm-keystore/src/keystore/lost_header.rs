@@ -36,7 +36,7 @@ impl LostHeader {
 
         let own = SeenLog::open(state).await?.header().await?;
         let backed_up = backup.map(Backup::stored_header).transpose()?;
-        let mut copies = own.as_deref().into_iter().chain(backed_up);
+        let mut copies = own.as_deref().into_iter().chain(backed_up.as_deref());
         let Some(copy) = copies.find(|copy| Some(Digest::of(copy)) == wanted) else {
             return Ok(None);
         };
@@ -64,9 +64,7 @@ pub(super) fn explain(error: KeyError, header: Option<&[u8]>, last: Option<&[u8]
     let fault = match error {
         KeyError::Damaged(fault) => fault,
         KeyError::Setup(_) if is_another => "the store's header was altered".into(),
-        KeyError::Store(StoreError::Missing(_)) if is_another => {
-            "the store has no header (if a restore was interrupted, run it again)".into()
-        }
+        KeyError::Store(StoreError::Missing(_)) if is_another => "the store has no header".into(),
         other => return other,
     };
     KeyError::Damaged(format!(

@@ -52,7 +52,7 @@ impl Keystore {
             }
             self.seal_afresh(&view, name, &mut record).await?;
             let seen = self.inner.seen.edits(&[Subject::Key(name.into())]).await?;
-            if seen != [Some(record.edit)] || backup.record(&view.auth, name).is_err() {
+            if seen != [Some(record.edit)] || backup.record(&view.auth, name)?.is_err() {
                 self.inner.set_aside(&found).await?;
             }
             let mut write = Write::default();
@@ -73,18 +73,19 @@ impl Keystore {
         name: &str,
     ) -> Result<Option<Record>> {
         let auth = &view.auth;
-        if let Ok(record) = backup.record(auth, name) {
+        if let Ok(record) = backup.record(auth, name)? {
             return Ok(record);
         }
-        let of_epoch =
-            |epoch| Some((epoch, backup.record(&auth.accepting_from(epoch), name).ok()??));
-        let Some((epoch, record)) = (0..auth.epoch()).rev().find_map(of_epoch) else {
+        let of_epoch = |epoch| {
+            let record = backup.record(&auth.accepting_from(epoch), name);
+            record.map(|record| Some((epoch, record.ok()??))).transpose()
+        };
+        let Some((epoch, record)) = (0..auth.epoch()).rev().find_map(of_epoch).transpose()? else {
             return Ok(None);
         };
-        let mut entries =
-            backup.journal().filter_map(|(at, stored)| Tip::decode(auth, at, stored.into()));
         let made_it = |tip: &Tip| tip.entry.changes.iter().any(|it| it.edit == record.edit);
-        let Some(Tip { mut position, .. }) = entries.find(made_it) else { return Ok(None) };
+        let maker = backup.history(auth).find(|tip| tip.as_ref().map_or(true, made_it));
+        let Some(Tip { mut position, .. }) = maker.transpose()? else { return Ok(None) };
         if position.epoch > epoch {
             return Ok(None);
         }
@@ -134,7 +135,7 @@ impl Keystore {
         copies: &[Vec<u8>],
     ) -> Result<bool> {
         let (_, Some(listed)) = self.listed(name).await? else { return Ok(false) };
-        let backed_up = backup.and_then(|backup| backup.document(&listed));
+        let backed_up = backup.map_or(Ok(None), |backup| backup.document(&listed))?;
         match backed_up.iter().chain(copies).find(|value| Digest::of(value) == listed.digest) {
             Some(value) => self.write_parts(&listed, value).await.map(|()| true),
             None => Ok(false),

@@ -6,9 +6,11 @@
 mod access;
 mod approval;
 mod backup;
+mod backup_file;
 mod cache;
 mod documents;
 mod draft;
+mod edits;
 mod error;
 mod follow;
 #[cfg(all(test, feature = "simulation"))]
@@ -25,6 +27,7 @@ mod migrate;
 mod overview;
 mod replaced;
 mod reread;
+mod restore;
 mod rewrap;
 mod seen;
 mod setup;

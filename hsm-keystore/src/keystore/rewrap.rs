@@ -180,15 +180,16 @@ impl Keystore {
 
     async fn pass(&self, progress: impl Fn(Progress)) -> Result<Pass> {
         let paths = self.inner.store.paths(path::RECORDS).await?;
-        let mut names: BTreeSet<_> = paths.iter().filter_map(|path| path::name_in(path)).collect();
+        let names = paths.iter().filter_map(|path| path::name_in(path));
+        let mut names: BTreeSet<_> = names.map(str::to_owned).collect();
         // A record that has gone missing can come back from a backup only with the old key.
         self.inner.remember().await?;
-        let seen = self.inner.seen.all_edits().await?;
-        names.extend(seen.keys().filter_map(|subject| match subject {
-            Subject::Key(name) => Some(name.as_str()),
-            _ => None,
-        }));
-        let names: Vec<_> = names.into_iter().map(str::to_owned).collect();
+        for seen in self.inner.seen.all_edits().await?.iter() {
+            if let (Subject::Key(name), _) = seen? {
+                names.insert(name);
+            }
+        }
+        let names = Vec::from_iter(names);
         let mut pass = Pass::default();
         while pass.moved.names < names.len() {
             let rest = &names[pass.moved.names..];

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::edits::{DOCUMENT, EDITS, Edits, KEY, path_of};
 use super::error::{KeyError, Result};
 use super::format::{Digest, Edit, Id, Position, Subject, Tip};
 use crate::store::{Store, StoreError, StoreSettings, Transaction};
@@ -22,10 +23,8 @@ use crate::store::{Store, StoreError, StoreSettings, Transaction};
 const FORMAT: u8 = 1;
 const MARK: &str = "mark";
 const HEADER: &str = "header";
-const EDITS: &str = "edit/";
-const KEY: &str = "edit/key/";
-const DOCUMENT: &str = "edit/document/";
-const CUSTODIANS: &str = "edit/custodians";
+/// Edits in one transaction of a reset.
+const MOST_RESET: usize = 5_000;
 
 pub struct SeenLog {
     file: Store,
@@ -98,19 +97,16 @@ impl SeenLog {
         page.map(|(path, edit)| Ok((path[KEY.len()..].to_owned(), self.parse(&edit)?))).collect()
     }
 
-    pub async fn all_edits(&self) -> Result<BTreeMap<Subject, Edit>> {
-        let mut edits = BTreeMap::new();
-        for (path, edit) in self.file.scan(EDITS).await.map_err(|error| self.unusable(error))? {
-            let key = path.strip_prefix(KEY).map(|name| Subject::Key(name.into()));
-            let document = path.strip_prefix(DOCUMENT).map(|name| Subject::Document(name.into()));
-            let custodians = (path == CUSTODIANS).then_some(Subject::Custodians);
-            let subject = key
-                .or(document)
-                .or(custodians)
-                .ok_or_else(|| self.unusable("an entry is unknown"))?;
-            edits.insert(subject, self.parse(&edit)?);
+    pub async fn all_edits(&self) -> Result<Edits> {
+        let edits = Edits(self.file.snapshot(EDITS).await.map_err(|error| match error {
+            // The working copy's fault, and not this file's.
+            StoreError::Misconfigured(_) => error.into(),
+            _ => self.unusable(error),
+        })?);
+        match edits.iter().find_map(Result::err) {
+            Some(KeyError::Damaged(_)) => Err(self.unusable("an entry cannot be read")),
+            other => other.map_or(Ok(edits), Err),
         }
-        Ok(edits)
     }
 
     /// Adds the entries that follow `from`, unless another process has moved the mark meanwhile.
@@ -141,18 +137,35 @@ impl SeenLog {
     }
 
     /// Replaces all that was seen. Returns false if the mark is no longer `from`.
+    ///
+    /// A large difference takes several transactions. The mark goes last, so until then the node
+    /// has neither joined nor accepted anything.
     pub async fn reset(
         &self,
         from: Option<Mark>,
         store: Id,
         position: Position,
-        edits: &BTreeMap<Subject, Edit>,
+        edits: &Edits,
     ) -> Result<bool> {
-        let old = self.file.paths(EDITS).await.map_err(|error| self.unusable(error))?;
-        let mut writes: BTreeMap<_, _> = old.into_iter().map(|path| (path, None)).collect();
-        writes.extend(edits.iter().map(|(subject, edit)| (path_of(subject), Some(json(edit)))));
+        let old = self.file.snapshot(EDITS).await.map_err(|error| self.unusable(error))?;
+        let gone = old.under(EDITS).map(|entry| -> Result<_> {
+            let (path, _) = entry?;
+            Ok(edits.0.get(&path)?.is_none().then_some((path, None)))
+        });
+        let changed = edits.0.under(EDITS).map(|entry| {
+            let (path, edit) = entry?;
+            Ok((old.get(&path)?.as_ref() != Some(&edit)).then_some((path, Some(edit))))
+        });
+        let mut writes = Vec::new();
+        for write in gone.chain(changed) {
+            writes.extend(write?);
+            if writes.len() == MOST_RESET && !self.commit(from, std::mem::take(&mut writes)).await?
+            {
+                return Ok(false);
+            }
+        }
         let mark = Mark { format: FORMAT, store, position, acceptance: Id::random() };
-        self.write(from, mark, writes).await
+        self.write(from, mark, writes.into_iter().collect()).await
     }
 
     pub async fn try_writing(&self) -> Result<()> {
@@ -174,11 +187,16 @@ impl SeenLog {
         to: Mark,
         edits: BTreeMap<String, Option<Vec<u8>>>,
     ) -> Result<bool> {
-        let transaction = Transaction {
-            expect: vec![(MARK.into(), from.as_ref().map(json))],
-            write: [(MARK.into(), Some(json(&to)))].into_iter().chain(edits).collect(),
-        };
-        self.file.commit(transaction).await.map_err(|error| self.unusable(error))
+        self.commit(from, [(MARK.into(), Some(json(&to)))].into_iter().chain(edits).collect()).await
+    }
+
+    async fn commit(
+        &self,
+        at: Option<Mark>,
+        write: Vec<(String, Option<Vec<u8>>)>,
+    ) -> Result<bool> {
+        let expect = vec![(MARK.into(), at.as_ref().map(json))];
+        self.file.commit(Transaction { expect, write }).await.map_err(|error| self.unusable(error))
     }
 
     fn parse<T: DeserializeOwned>(&self, stored: &[u8]) -> Result<T> {
@@ -210,6 +228,7 @@ impl From<StoreError> for Cause {
             StoreError::Full(why) | StoreError::ReadOnly(why) => keep(why),
             StoreError::Unreachable(why)
             | StoreError::Failed(why)
+            | StoreError::Unfinished(why)
             | StoreError::Misconfigured(why) => why.as_str().into(),
         }
     }
@@ -225,14 +244,6 @@ impl From<&str> for Cause {
     fn from(why: &str) -> Self {
         let remedy = "if the file is lost or damaged, remove it and run `kesbox init --join`";
         Self { why: why.into(), remedy }
-    }
-}
-
-fn path_of(subject: &Subject) -> String {
-    match subject {
-        Subject::Key(name) => format!("{KEY}{name}"),
-        Subject::Document(name) => format!("{DOCUMENT}{name}"),
-        Subject::Custodians => CUSTODIANS.into(),
     }
 }
 

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, watch};
 
+use super::backup::absence_of;
 use super::cache::{Cache, CacheSettings};
+use super::edits::Edits;
 use super::error::{KeyError, Result};
 use super::follow::Follower;
 use super::format::{Authenticator, Header, Tip, path};
@@ -22,8 +24,12 @@ use crate::store::{Store, StoreError, StoreSettings, Transaction};
 impl Keystore {
     /// Refuses if [`Keystore::init`] would: there is a store, or this node has belonged to one.
     pub async fn check_unused(settings: &StoreSettings, state: &Path) -> Result<()> {
-        if holds_anything(&Store::open(settings).await?).await? {
-            return Err(already_there(settings));
+        let store = Store::open(settings).await?;
+        if holds_anything(&store).await? {
+            return Err(match absence_of(&store).await {
+                half @ StoreError::Unfinished(_) => half.into(),
+                _ => already_there(settings),
+            });
         }
         if Self::has_joined(state).await? {
             return Err(KeyError::Setup(format!(
@@ -65,6 +71,7 @@ impl Keystore {
             custodians: None,
             documents: BTreeMap::new(),
             epoch: Some(auth.describe()),
+            resumes: None,
         };
         let header = auth.encode(path::HEADER, &header);
         let tip = Tip::first(&auth, 0, &header, 0);
@@ -77,7 +84,7 @@ impl Keystore {
         if !Store::create(settings).await?.commit(transaction).await? {
             return Err(already_there(settings));
         }
-        let is_first = seen.reset(None, auth.store(), tip.position, &BTreeMap::new()).await?;
+        let is_first = seen.reset(None, auth.store(), tip.position, &Edits::new()?).await?;
         is_first.then_some(()).ok_or(KeyError::Conflict)
     }
 
@@ -93,9 +100,9 @@ impl Keystore {
         }
         let copy = Backup::of_store(settings).await?;
         let auth = Keyring::new(hsms).unlock(&copy.unchecked_header()?).await?;
-        let mut contents = copy.contents(&auth)?;
+        let contents = copy.contents(&auth)?;
         // What the journal shows to be lost must not pass for absent, or for current.
-        contents.edits.append(&mut contents.lost);
+        contents.lost.iter().try_for_each(|(subject, edit)| contents.edits.put(subject, edit))?;
         let seen = SeenLog::create(state).await?;
         let is_first = seen.reset(None, auth.store(), contents.position, &contents.edits).await?;
         is_first.then_some(()).ok_or(KeyError::Conflict)
@@ -154,6 +161,9 @@ async fn mark_for(store: &Store, seen: &SeenLog) -> Result<Mark> {
         // Someone who has not run `init` at all is better told about the store.
         Err(_) if matches!(holds_anything(store).await, Ok(false)) => {
             Err(StoreError::Missing(store.place().into()).into())
+        }
+        Err(_) if let half @ StoreError::Unfinished(_) = absence_of(store).await => {
+            Err(half.into())
         }
         mark => mark,
     }

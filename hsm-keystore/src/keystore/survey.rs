@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use super::access::{Attempts, Write};
+use super::edits::Edits;
 use super::error::{KeyError, Result};
 use super::format::{
     Authenticator, BackupNote, Digest, Edit, Header, Position, Subject, Tip, path,
@@ -18,7 +19,8 @@ const MOST_GIVEN_UP: usize = 256;
 /// A copy of the store, and what is wrong with it.
 pub struct Survey {
     pub copy: Backup,
-    /// Key versions, deleted ones included.
+    /// Names, and key versions, deleted ones included.
+    pub names: usize,
     pub versions: u64,
     /// Why the store as a whole is not the one that this node knew.
     pub went_back: Option<String>,
@@ -53,11 +55,12 @@ pub(super) struct Contents {
     pub position: Position,
     /// That entry, if it is authentic and vouches for the header.
     pub tip: Option<Tip>,
-    pub edits: BTreeMap<Subject, Edit>,
+    pub edits: Edits,
     /// The edits that the journal shows, where `edits` has another or none.
     pub lost: BTreeMap<Subject, Edit>,
     pub damaged: BTreeMap<Subject, KeyError>,
     pub unsealed: Vec<Subject>,
+    pub names: usize,
     pub versions: u64,
     pub header: Header,
 }
@@ -70,33 +73,53 @@ impl Keystore {
         let mark = self.inner.seen.mark().await?;
         let seen = self.inner.seen.all_edits().await?;
         let copy = Backup::of(&self.inner.store).await?;
-        let auth = self.inner.authenticator(copy.stored_header()?).await?;
+        let auth = self.inner.authenticator(&copy.stored_header()?).await?;
         let contents = copy.contents(&auth)?;
 
-        let differing: Vec<_> = (seen.into_iter())
-            .filter(|(subject, seen)| contents.edits.get(subject) != Some(seen))
-            .collect();
-        let mut history = HashSet::new();
-        if !differing.is_empty() {
-            history.extend(copy.history(&auth).map(|change| change.edit.id));
+        let mut differing = Vec::new();
+        for seen in seen.iter() {
+            let (subject, seen) = seen?;
+            let stored = contents.edits.get(&subject)?;
+            if stored != Some(seen) {
+                differing.push((subject, seen, stored));
+            }
+        }
+        let mut not_in_history: HashSet<_> = differing.iter().map(|(_, seen, _)| seen.id).collect();
+        for tip in copy.history(&auth) {
+            if not_in_history.is_empty() {
+                break;
+            }
+            for change in tip?.entry.changes {
+                not_in_history.remove(&change.edit.id);
+            }
         }
         let mut lacking = contents.lost.clone();
-        for (subject, seen) in differing {
-            let latest = contents.lost.get(&subject).or(contents.edits.get(&subject));
+        for (subject, seen, stored) in differing {
+            let latest = contents.lost.get(&subject).copied().or(stored);
             let is_later = latest.is_some_and(|latest| latest.number > seen.number);
-            if !(is_later && history.contains(&seen.id)) {
+            if !is_later || not_in_history.contains(&seen.id) {
                 lacking.insert(subject, seen);
             }
         }
         let (awaited, behind): (BTreeMap<_, _>, BTreeMap<_, _>) =
             lacking.into_iter().partition(|(subject, _)| contents.damaged.contains_key(subject));
         let behind = behind.into_iter().map(|(subject, seen)| contents.behind(subject, seen));
+        let behind = behind.collect::<Result<Vec<_>>>()?.into_iter();
         let damaged = (contents.damaged.clone().into_iter())
             .map(|(subject, fault)| Finding::Damaged { subject, fault });
         let unsealed = contents.unsealed.iter().map(|it| Finding::Unsealed { subject: it.clone() });
         let findings = behind.chain(damaged).chain(unsealed).collect();
         let (versions, went_back) = (contents.versions, view.tip.as_ref().err().cloned());
-        Ok(Survey { copy, versions, went_back, findings, contents, awaited, mark })
+        Ok(Survey {
+            copy,
+            names: contents.names,
+            versions,
+            went_back,
+            findings,
+            contents,
+            awaited,
+            mark,
+        })
     }
 
     /// Notes that the surveyed copy is safe in a backup file.
@@ -126,17 +149,16 @@ impl Keystore {
         let mut position = contents.position;
         if contents.tip.is_none() {
             let header = copy.stored_header()?;
-            let tip = copy.restart_journal(&view.auth, contents, header);
+            let tip = copy.restart_journal(&view.auth, contents, &header)?;
             position = tip.position;
             let transaction = Transaction {
-                expect: vec![(tip.path(), None), (path::HEADER.into(), Some(header.to_vec()))],
+                expect: vec![(tip.path(), None), (path::HEADER.into(), Some(header))],
                 write: vec![(tip.path(), Some(tip.stored))],
             };
             self.inner.store.commit(transaction).await?.then_some(()).ok_or(KeyError::Conflict)?;
         }
-        let mut edits = contents.edits.clone();
-        edits.extend(awaited.clone());
-        let is_reset = self.inner.seen.reset(Some(*mark), mark.store, position, &edits);
+        awaited.iter().try_for_each(|(subject, edit)| contents.edits.put(subject, edit))?;
+        let is_reset = self.inner.seen.reset(Some(*mark), mark.store, position, &contents.edits);
         is_reset.await?.then_some(()).ok_or(KeyError::Conflict)?;
 
         // The journal still tells of the lost edits. Unless it also says that they were given up,
@@ -159,8 +181,8 @@ impl Contents {
         self.lost.iter().filter(|(subject, _)| !self.damaged.contains_key(subject))
     }
 
-    pub fn behind(&self, subject: Subject, seen: Edit) -> Finding {
-        Finding::Behind { stored: self.edits.get(&subject).copied(), subject, seen }
+    pub fn behind(&self, subject: Subject, seen: Edit) -> Result<Finding> {
+        Ok(Finding::Behind { stored: self.edits.get(&subject)?, subject, seen })
     }
 }
 
@@ -180,12 +202,14 @@ impl Survey {
 
 impl Backup {
     pub(super) fn contents(&self, auth: &Authenticator) -> Result<Contents> {
-        let header = auth.decode_header(self.stored_header()?)?;
-        let (mut edits, mut damaged, mut versions) = (BTreeMap::new(), BTreeMap::new(), 0);
-        let mut unsealed = Vec::new();
+        let header = auth.decode_header(&self.stored_header()?)?;
+        let (edits, mut damaged, mut unsealed) = (Edits::new()?, BTreeMap::new(), Vec::new());
+        let (mut names, mut versions) = (0, 0);
         for name in self.names() {
-            let subject = Subject::Key(name.into());
-            let record = match self.record(auth, name) {
+            let name = name?;
+            let (record, subject) = (self.record(auth, &name)?, Subject::Key(name));
+            names += 1;
+            let record = match record {
                 Ok(record) => record,
                 Err(fault) => {
                     damaged.insert(subject, fault);
@@ -200,27 +224,22 @@ impl Backup {
                 unsealed.push(subject.clone());
             }
             versions += record.versions.len() as u64;
-            edits.insert(subject, record.edit);
+            edits.put(&subject, &record.edit)?;
         }
         for (name, document) in &header.documents {
             let subject = Subject::Document(name.clone());
-            if self.document(document).is_none() {
+            if self.document(document)?.is_none() {
                 let fault = KeyError::Damaged(format!("the stored {subject} was altered"));
                 damaged.insert(subject.clone(), fault);
             }
-            edits.insert(subject, document.edit);
+            edits.put(&subject, &document.edit)?;
         }
 
-        edits.extend(header.custodians.map(|edit| (Subject::Custodians, edit)));
-        let lost = self.lost_edits(auth, &edits);
-
-        let (number, stored) = self.journal().next_back().unwrap_or_default();
-        let position = Position { number, digest: Digest::of(stored), epoch: auth.epoch() };
-        Tip::check_format(auth, number, stored)?;
-        let stored_header = self.stored_header()?;
-        let tip = Tip::decode(auth, number, stored.to_vec())
-            .filter(|tip| tip.vouches_for(auth, stored_header));
-        Ok(Contents { position, tip, edits, lost, damaged, unsealed, versions, header })
+        header.custodians.iter().try_for_each(|edit| edits.put(&Subject::Custodians, edit))?;
+        let (lost, tip) = (self.lost_edits(auth, &edits)?, self.tip(auth)?);
+        let (number, stored) = self.last_entry()?;
+        let position = Position { number, digest: Digest::of(&stored), epoch: auth.epoch() };
+        Ok(Contents { position, tip, edits, lost, damaged, unsealed, names, versions, header })
     }
 }
 

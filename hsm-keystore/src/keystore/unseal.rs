@@ -49,16 +49,24 @@ impl Backup {
         let store_key = (key.open(&recovery.sealed_store_key.0, &binding))
             .map_err(|error| KeyError::Damaged(format!("the store's header: {error}")))?;
         let auth = Authenticator::of(&unchecked, &store_key)?;
-        let header = auth.decode_header(self.stored_header()?)?;
+        let header = auth.decode_header(&self.stored_header()?)?;
         let contents = self.contents(&auth)?;
         Ok(Unsealed { backup: self, key, auth, header, contents })
     }
 }
 
 impl Unsealed<'_> {
-    /// Every name that has a record, deleted and damaged ones included, in byte order.
-    pub fn names(&self) -> Vec<&str> {
-        self.backup.names().into_iter().collect()
+    /// Every name that has a record, deleted and damaged ones included.
+    pub fn names(&self) -> impl Iterator<Item = Result<String>> + use<> {
+        self.backup.names()
+    }
+
+    pub fn name_count(&self) -> usize {
+        self.contents.names
+    }
+
+    pub fn backup(&self) -> &Backup {
+        &self.backup
     }
 
     /// Opens the seal of each version of a name. It fails only if the record itself is damaged.
@@ -74,7 +82,7 @@ impl Unsealed<'_> {
     }
 
     /// What is wrong with the copy, apart from what [`Unsealed::versions`] tells.
-    pub fn faults(&self) -> Vec<String> {
+    pub fn faults(&self) -> Result<Vec<String>> {
         let Self { contents, .. } = self;
         let journal = contents.tip.is_none().then(|| {
             "the journal's end is damaged or is not this header's, so the latest changes may be \
@@ -82,11 +90,12 @@ impl Unsealed<'_> {
                 .to_owned()
         });
         let losses = (contents.losses())
-            .map(|(subject, seen)| contents.behind(subject.clone(), *seen).to_string());
+            .map(|(subject, seen)| Ok(contents.behind(subject.clone(), *seen)?.to_string()));
+        let losses = losses.collect::<Result<Vec<_>>>()?;
         let documents = (contents.damaged.iter())
             .filter(|(subject, _)| matches!(subject, Subject::Document(_)))
             .map(|(_, fault)| fault.to_string());
-        journal.into_iter().chain(losses).chain(documents).collect()
+        Ok(journal.into_iter().chain(losses).chain(documents).collect())
     }
 
     /// The same store under the wrapping key in `hsm`, which is created or adopted. It goes on from
@@ -94,7 +103,7 @@ impl Unsealed<'_> {
     ///
     /// A version that does not open is set aside, and the key goes on without it. A name of which
     /// nothing opens keeps its record. It is then refused, and never reported as absent.
-    pub async fn rebuild(mut self, hsm: &Hsm, progress: impl Fn(Progress)) -> Result<Backup> {
+    pub async fn rebuild(self, hsm: &Hsm, progress: impl Fn(Progress)) -> Result<Backup> {
         if let Some(newer) =
             self.contents.damaged.values().find(|it| matches!(it, KeyError::Newer(_)))
         {
@@ -110,35 +119,37 @@ impl Unsealed<'_> {
         let header =
             Header { wrapping, previous: None, recovery, epoch, ..self.header.successor() };
 
-        let (names, mut done) = (Vec::from_iter(self.names().into_iter().map(String::from)), 0);
+        let (mut names, mut done, entries) = (self.names(), 0, &self.backup.entries);
         // Each batch's changes get a journal entry of their own, which bounds its size.
         let mut writes = Vec::new();
-        for batch in names.chunks(BATCH) {
+        while done < self.name_count() {
+            let batch = names.by_ref().take(BATCH).collect::<Result<Vec<_>>>()?;
             let jobs: Vec<_> =
                 batch.iter().map(|name| self.rebuild_one(&protector, auth, name)).collect();
             let (mut changes, mut new_versions) = (Vec::new(), 0);
             for rebuilt in overlapped(jobs).await?.into_iter().flatten() {
-                self.backup.entries.extend(rebuilt.entries);
+                rebuilt.entries.iter().try_for_each(|(path, value)| entries.put(path, value))?;
                 changes.extend(rebuilt.change);
                 new_versions += rebuilt.new_versions;
             }
             writes.extend((!changes.is_empty()).then_some((changes, new_versions)));
-            done += batch.len();
-            progress(Progress { done, total: names.len() });
+            done = self.name_count().min(done + BATCH);
+            progress(Progress { done, total: self.name_count() });
         }
 
         let header = auth.encode(path::HEADER, &header);
         let mut tip = match &self.contents.tip {
             Some(last) => last.next(auth, &header, 0, Vec::new(), Vec::new()),
-            None => self.backup.restart_journal(auth, &self.contents, &header),
+            None => self.backup.restart_journal(auth, &self.contents, &header)?,
         };
         for (changes, new_versions) in writes {
-            self.backup.entries.insert(tip.path(), tip.stored.clone());
+            entries.put(&tip.path(), &tip.stored)?;
             tip = tip.next(auth, &header, new_versions, changes, Vec::new());
         }
-        self.backup.entries.extend([(tip.path(), tip.stored), (path::HEADER.into(), header)]);
+        entries.put(&tip.path(), &tip.stored)?;
+        entries.put(path::HEADER, &header)?;
         // No backup opens with the new HSM.
-        self.backup.entries.remove(path::BACKUP_NOTE);
+        entries.remove(path::BACKUP_NOTE)?;
         Ok(self.backup)
     }
 
@@ -148,17 +159,14 @@ impl Unsealed<'_> {
         auth: &Authenticator,
         name: &str,
     ) -> Result<Option<Rebuilt>> {
-        let (Ok(mut record), Ok(Opened { versions, faults })) =
-            (self.record(name), self.versions(name))
-        else {
-            return Ok(None);
-        };
+        let Ok(Some(mut record)) = self.backup.record(&self.auth, name)? else { return Ok(None) };
+        let Opened { versions, faults } = self.versions(name)?;
         let mut rebuilt = Rebuilt { entries: Vec::new(), change: None, new_versions: 0 };
         let (store, was_live) = (self.header.store, record.current().is_some());
         let [(shelf, _), _] = record.encode(auth, name);
         if !faults.is_empty() && !versions.is_empty() {
             // The old HSM, if it turns up, still opens what is set aside.
-            let old = self.backup.entries.get(&shelf).cloned();
+            let old = self.backup.entries.get(&shelf)?;
             rebuilt.entries.extend(old.map(|old| (path::replaced(&shelf, &old), old)));
             record.abandon(|info| !versions.iter().any(|opened| opened.info.id == info.id));
             rebuilt.change = Some(Change { subject: Subject::Key(name.into()), edit: record.edit });
@@ -181,7 +189,7 @@ impl Unsealed<'_> {
     }
 
     fn record(&self, name: &str) -> Result<Record> {
-        self.backup.record(&self.auth, name)?.ok_or(KeyError::NotFound)
+        self.backup.record(&self.auth, name)??.ok_or(KeyError::NotFound)
     }
 
     fn open(&self, name: &str, StoredVersion { info, secret }: &StoredVersion) -> Result<Version> {

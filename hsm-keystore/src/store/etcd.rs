@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use tonic::Code;
 
 use super::etcd_channel::{self, EtcdTls};
-use super::{Entry, Range, Result, StoreError, Transaction};
+use super::{Entry, Range, Result, Scratch, StoreError, Transaction};
 
 /// How long one member may take to answer.
 const ATTEMPT: Duration = Duration::from_secs(3);
@@ -83,13 +83,15 @@ impl Etcd {
     }
 
     pub async fn range(&self, range: Range) -> Result<Vec<Entry>> {
-        for _ in 1..COMPACTIONS_OUTRUN {
-            match self.pages(&range).await {
-                Err(Fault::Compacted) => continue,
-                other => return Ok(other?),
-            }
-        }
-        Ok(self.pages(&range).await?)
+        let push = |entries: &mut Vec<_>, entry| {
+            entries.push(entry);
+            Ok(())
+        };
+        self.gather(&range, || Ok(Vec::new()), push).await
+    }
+
+    pub async fn snapshot(&self, range: Range) -> Result<Scratch> {
+        self.gather(&range, Scratch::new, |copy, (path, value)| copy.put(&path, &value)).await
     }
 
     pub async fn commit(&self, transaction: Transaction) -> Result<bool> {
@@ -136,14 +138,35 @@ impl Etcd {
         stream::select_all(watches).ready_chunks(1024).map(drop).boxed()
     }
 
+    /// Begins again with an `empty` collection if a compaction overtakes it.
+    async fn gather<T>(
+        &self,
+        range: &Range,
+        empty: fn() -> Result<T>,
+        add: fn(&mut T, Entry) -> Result<()>,
+    ) -> Result<T> {
+        for _ in 0..COMPACTIONS_OUTRUN {
+            let mut all = empty()?;
+            match self.pages(range, |entry| add(&mut all, entry)).await {
+                Err(Fault::Compacted) => continue,
+                other => return Ok(other.map(|()| all)?),
+            }
+        }
+        Err(Fault::Compacted.into())
+    }
+
     /// Reads all pages at the revision of the first.
-    async fn pages(&self, range: &Range) -> std::result::Result<Vec<Entry>, Fault> {
+    async fn pages(
+        &self,
+        range: &Range,
+        mut take: impl FnMut(Entry) -> Result<()>,
+    ) -> std::result::Result<(), Fault> {
         let page = if range.with_values { PAGE_OF_VALUES } else { PAGE_OF_PATHS };
-        let (mut entries, mut start, mut revision) = (Vec::new(), self.key(&range.start), 0);
+        let (mut taken, mut start, mut revision) = (0, self.key(&range.start), 0);
         loop {
-            let wanted = range.limit.map_or(usize::MAX, |limit| limit - entries.len());
+            let wanted = range.limit.map_or(usize::MAX, |limit| limit - taken);
             if wanted == 0 {
-                return Ok(entries);
+                return Ok(());
             }
             let mut options = (GetOptions::new().with_range(self.key(&range.end())))
                 .with_limit(wanted.min(page) as i64)
@@ -161,11 +184,11 @@ impl Etcd {
             }
             for (key, value) in reply.take_kvs().into_iter().map(|kv| kv.into_key_value()) {
                 let path = key.get(self.prefix.len()..).unwrap_or_default();
-                entries.push((String::from_utf8_lossy(path).into_owned(), value));
-                start = key;
+                take((String::from_utf8_lossy(path).into_owned(), value)).map_err(Fault::Other)?;
+                (start, taken) = (key, taken + 1);
             }
             if !reply.more() {
-                return Ok(entries);
+                return Ok(());
             }
             start.push(0);
         }

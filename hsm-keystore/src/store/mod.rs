@@ -5,6 +5,7 @@
 
 mod etcd;
 mod etcd_channel;
+mod scratch;
 mod sqlite;
 
 use std::fmt;
@@ -17,6 +18,7 @@ use futures_util::stream::BoxStream;
 
 pub use etcd::EtcdSettings;
 pub use etcd_channel::EtcdTls;
+pub(crate) use scratch::Scratch;
 
 /// The most writes in a transaction. etcd takes 128 by default.
 pub const MOST_WRITES: usize = 120;
@@ -39,6 +41,11 @@ pub enum StoreError {
          with `kesbox store restore`, or create a new store with `kesbox init`"
     )]
     Missing(String),
+    #[error(
+        "a restore or a recovery into {0} has not finished, so it is no key store yet; unless it \
+         is still running, run it again"
+    )]
+    Unfinished(String),
     #[error("the key store has hung: no answer in {0:?}")]
     Hung(Duration),
     #[error("the key store is full: {0}")]
@@ -158,6 +165,12 @@ impl Store {
     /// Every entry whose path begins with `prefix`, in byte order.
     pub async fn scan(&self, prefix: &str) -> Result<Vec<Entry>> {
         self.range(Range::all(prefix)).await
+    }
+
+    /// A [`Store::scan`] of any size.
+    pub(crate) async fn snapshot(&self, prefix: &str) -> Result<Scratch> {
+        self.0.reads.fetch_add(1, Relaxed);
+        on_backend!(self, backend => backend.snapshot(Range::all(prefix)).await)
     }
 
     /// Up to `limit` entries of a [`Store::scan`], beginning at the path `start`.

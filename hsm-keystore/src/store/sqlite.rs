@@ -18,7 +18,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionB
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
-use super::{Entry, Range, Result, StoreError, Transaction};
+use super::{Entry, Range, Result, Scratch, StoreError, Transaction};
 
 /// "KesB", in the header of the file.
 const APPLICATION_ID: i32 = 0x4b65_7342;
@@ -87,6 +87,25 @@ impl Sqlite {
             query.query_map(bounds, |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
         })
         .await
+    }
+
+    pub async fn snapshot(&self, range: Range) -> Result<Scratch> {
+        let copy = Scratch::new()?;
+        self.reading(move |db| {
+            let mut query = db.prepare(
+                "SELECT path, CAST(value AS BLOB) FROM entries WHERE path >= ? AND path < ?
+                 ORDER BY path",
+            )?;
+            let bounds = params![range.start, range.end()];
+            for entry in query.query_map(bounds, |row| Ok((row.get(0)?, row.get(1)?)))? {
+                let (path, value): Entry = entry?;
+                if let Err(error) = copy.put(&path, &value) {
+                    return Ok(Err(error));
+                }
+            }
+            Ok(Ok(copy))
+        })
+        .await?
     }
 
     pub async fn commit(&self, transaction: Transaction) -> Result<bool> {

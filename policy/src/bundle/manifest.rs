@@ -38,6 +38,10 @@ pub struct Manifest {
     pub purge: BTreeSet<Purge>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unblock: BTreeSet<Unblock>,
+    /// Lets a store that was rebuilt from a copy serve. Each rebuilding draws a new ID, so no
+    /// bundle that was signed before it can name that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumes: Option<String>,
 }
 
 /// Lifts one block. It names the block's random ID, so it cannot lift a later block of the same
@@ -81,6 +85,7 @@ impl Manifest {
             keys: BTreeSet::new(),
             purge: BTreeSet::new(),
             unblock: BTreeSet::new(),
+            resumes: None,
         }
     }
 
@@ -118,6 +123,13 @@ impl Manifest {
         }
         if self.version == 0 {
             return refuse("version", "must be at least 1".to_owned());
+        }
+        let is_id = |id: &&String| {
+            id.len() == 32 && id.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+        };
+        if let Some(id) = self.resumes.iter().find(|id| !is_id(id)) {
+            let rule = "must be the 32 hexadecimal digits that the recovery or the restore printed";
+            return refuse("resumes", format!("{} {rule}", Quoted(id)));
         }
         KeyRule::check_all(&self.keys).or_else(|reason| refuse("keys", reason))?;
         self.purge.iter().try_for_each(Purge::check).or_else(|reason| refuse("purge", reason))?;

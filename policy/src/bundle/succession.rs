@@ -67,7 +67,7 @@ impl VerifiedBundle {
     pub fn new_feature(&self) -> Option<&'static str> {
         const NEW: [Operation; 3] =
             [Operation::KeyRotateHmac, Operation::KeyRetire, Operation::KeyListDeleted];
-        let Manifest { keys, purge, .. } = self.manifest();
+        let Manifest { keys, purge, resumes, .. } = self.manifest();
         let policies = || self.rules.iter().flat_map(Rules::policies);
         let mut patterns = policies().flat_map(|policy| policy.patterns().into_iter().flatten());
         let features = [
@@ -75,6 +75,7 @@ impl VerifiedBundle {
             ("`purge`", purge.iter().any(|entry| matches!(entry, Purge::Version(_)))),
             ("`rate`", policies().any(|policy| policy.source().rate != Rates::default())),
             ("a rule for a new route", patterns.any(|pattern| pattern.is_only_for(&NEW))),
+            ("`resumes`", resumes.is_some()),
         ];
         features.into_iter().find_map(|(feature, is_used)| is_used.then_some(feature))
     }

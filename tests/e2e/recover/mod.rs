@@ -2,9 +2,11 @@
 
 mod custodians;
 mod export;
+mod large;
 mod purposes;
 mod rebuild;
 mod refusals;
+mod resumes;
 mod seals;
 mod store_key;
 

@@ -105,7 +105,7 @@ fn recovery_is_no_way_round_dual_control() {
         "disabled",
         json!({"app": {"allow": ["*"], "identities": [app.identity]}}),
     );
-    fleet.release(2, "disabled", policies);
+    fleet.release(2, "disabled", policies.clone());
     let people = Custodians::of(fleet.attach(&mut old));
     old.start();
     eventually("the bundle is active", || old.client(&app).get("/v1/key/list/").status == 200);
@@ -113,12 +113,14 @@ fn recovery_is_no_way_round_dual_control() {
     let backup = back_up(&old, "backup");
     let mut new = lose_the_token(&mut old);
 
-    people.recover(&backup, &new).succeeds();
+    let printed = people.recover(&backup, &new).succeeds();
     new.policy("all", &["*"], &[], &[&app]);
     assert!(new.local(&["server"]).fails().contains("bundle"));
 
     fs::write(fleet.path("artifacts/fleets/prod"), &first.digest).unwrap();
     fleet.attach(new.set("policy", json!(null))).start();
+    assert_eq!(new.client(&app).post("/v1/key/create/key", json!({})).status, 503);
+    fleet.resume(&printed, 3, "disabled", policies);
     eventually("the bundle is active", || new.client(&app).get("/v1/key/list/").status == 200);
     assert_eq!(new.client(&app).post("/v1/key/create/key", json!({})).status, 403);
     assert_eq!(new.client(&leaked).get("/v1/key/list/").status, 403);

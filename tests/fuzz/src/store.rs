@@ -71,7 +71,8 @@ fn check_backup(file: &[u8]) -> bool {
     let Some(backup) = accepted(Backup::read(file)) else { return false };
     let mut rewritten = Vec::new();
     backup.write(&mut rewritten).unwrap();
-    assert_eq!(Backup::read(&rewritten[..]).unwrap().names(), backup.names());
+    let names = |backup: &Backup| Vec::from_iter(backup.names().map(Result::unwrap));
+    assert_eq!(names(&Backup::read(&rewritten[..]).unwrap()), names(&backup));
 
     if let Some(info) = accepted(backup.recovery()).flatten().filter(|info| *info != GENUINE.info) {
         assert!(accepted(RecoveryKey::combine(&info, &GENUINE.shares)).is_none());
@@ -84,12 +85,12 @@ fn check_backup(file: &[u8]) -> bool {
 
 fn masters(backup: Backup, key: &RecoveryKey) -> Vec<(String, [u8; 32])> {
     let Some(unsealed) = accepted(backup.unseal(key)) else { return Vec::new() };
-    unsealed.faults().iter().for_each(|fault| crate::support::assert_inert(fault));
+    unsealed.faults().unwrap().iter().for_each(|fault| crate::support::assert_inert(fault));
     let of_name = |name: &str| {
         let versions = accepted(unsealed.versions(name)).map_or(Vec::new(), |it| it.versions);
         Vec::from_iter(versions.iter().map(|one| (name.to_owned(), *one.master.expose())))
     };
-    unsealed.names().into_iter().flat_map(of_name).collect()
+    unsealed.names().flat_map(|name| of_name(&name.unwrap())).collect()
 }
 
 fn backup_of(parts: Vec<(String, Vec<u8>)>) -> Vec<u8> {

@@ -86,6 +86,21 @@ impl Fleet {
         bundle
     }
 
+    /// [`Fleet::release`] for the store whose recovery or restore has `printed` this.
+    pub fn resume(&self, printed: &str, version: u64, root: &str, policies: Value) -> Bundle {
+        let bundle = self.signed(&Self::resuming(printed, version, root), policies);
+        self.publish(&bundle).succeeds();
+        bundle
+    }
+
+    #[track_caller]
+    pub fn resuming(printed: &str, version: u64, root: &str) -> Value {
+        let id = printed.lines().find_map(|line| line.strip_prefix("resumes: ")).expect(printed);
+        let mut manifest = Self::manifest(version, root);
+        manifest["resumes"] = serde_json::from_str(id).unwrap();
+        manifest
+    }
+
     /// A manifest to pass on, as it is or changed.
     pub fn manifest(version: u64, root: &str) -> Value {
         json!({

@@ -80,8 +80,9 @@ fn another_appliance_recovers_from_a_backup_and_shares_that_the_operator_cannot_
     assert_eq!(site.records_of(&order)[1]["outcome"], "failed");
 
     let order = site.order(&[&["recover"], BACKUP].concat());
-    assert_contains(&with_backup(&site, &order, &["2.age", "3.age"]).succeeds(), "Rebuilt");
-    site.wait_until_ready();
+    let printed = with_backup(&site, &order, &["2.age", "3.age"]).succeeds();
+    assert_contains(&printed, "Rebuilt");
+    site.resume(&printed);
     site.assert_decrypts("app", &data_key);
     let leftovers = Command::new("grep")
         .args(["-rlsa", "-D", "skip", "-e", "^AGE-SECRET-KEY-"])

@@ -57,7 +57,9 @@ fn a_backup_is_restored_beside_the_old_store_and_its_loss_accepted() {
     site.command(&["stop"]).succeeds();
     site.config["keystore"]["sqlite"]["path"] = json!("/var/lib/kesbox/agent/restored.db");
     site.apply_settings().succeeds();
-    assert_contains(&site.carry_out("restore", backup).fails(), "has gone back");
+    let restored = site.carry_out("restore", backup).run();
+    let printed = restored.stdout.clone();
+    assert_contains(&restored.failure(), "has gone back");
     assert!(appliance.path("state/agent/keys.db").exists());
     assert_contains(&site.command(&["store-check"]).run().stdout, "later");
 
@@ -75,7 +77,7 @@ fn a_backup_is_restored_beside_the_old_store_and_its_loss_accepted() {
     assert_contains(&site.run(&order, &[]).fails(), "secondary");
     site.sign(&site.fleet.secondary, &order).succeeds();
     site.run(&order, &[]).succeeds();
-    site.wait_until_ready();
+    site.resume(&printed);
     site.assert_decrypts("app", &data_key);
     eventually("the agent takes writes again", || {
         site.client().post("/v1/key/create/newer", json!({})).status == 200

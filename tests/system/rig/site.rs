@@ -1,12 +1,13 @@
 //! An operator's desk: a folder of settings, two signers, three custodians, and the commands.
 
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use kesbox_harness::{
-    Bundle, Client, Credentials, DataKey, Fleet, Pki, Protocol, Run, Signer, kesbox, repository,
+    Bundle, Client, Credentials, DataKey, Fleet, Pki, Protocol, Run, Signer, eventually, kesbox,
+    repository,
 };
 use kesbox_keystore::recovery::Custodian;
 use serde_json::{Value, json};
@@ -134,7 +135,17 @@ impl Site {
     }
 
     pub fn push_policies(&self, version: u64) {
-        let bundle = self.fleet.release(version, &self.operator.identity, json!({}));
+        self.push(&self.fleet.release(version, &self.operator.identity, json!({})));
+    }
+
+    /// Lets the store serve whose recovery or restore has `printed` this.
+    pub fn resume(&self, printed: &str) {
+        let bundle = self.fleet.resume(printed, 1000, &self.operator.identity, json!({}));
+        eventually("the agent listens", || TcpStream::connect(self.agent).is_ok());
+        self.push(&bundle);
+    }
+
+    fn push(&self, bundle: &Bundle) {
         let mut push = kesbox();
         push.args(["bundle", "push", "--server", &self.agent.to_string(), "--ca"])
             .arg(self.pki.ca_file());

@@ -16,10 +16,8 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub fn of(copy: &Unsealed, progress: impl Fn(Progress)) -> Self {
-        let ignore = |_: &str, _: &[Version]| Ok::<_, std::convert::Infallible>(());
-        let Ok(inventory) = Self::visiting(copy, progress, ignore);
-        inventory
+    pub fn of(copy: &Unsealed, progress: impl Fn(Progress)) -> Result<Self> {
+        Self::visiting(copy, progress, |_, _| Ok(()))
     }
 
     pub fn show(&self, taken: &str, out: &dyn Output) -> Result<()> {
@@ -38,15 +36,15 @@ impl Inventory {
     }
 
     /// Also hands each name's versions, oldest first, to `visit`.
-    pub(super) fn visiting<E>(
+    pub(super) fn visiting(
         copy: &Unsealed,
         progress: impl Fn(Progress),
-        mut visit: impl FnMut(&str, &[Version]) -> Result<(), E>,
-    ) -> Result<Self, E> {
-        let mut inventory = Self { faults: copy.faults(), ..Self::default() };
-        let names = copy.names();
-        for (done, name) in names.iter().enumerate() {
-            progress(Progress { done, total: names.len() });
+        mut visit: impl FnMut(&str, &[Version]) -> Result<()>,
+    ) -> Result<Self> {
+        let mut inventory = Self { faults: copy.faults()?, ..Self::default() };
+        for (done, name) in copy.names().enumerate() {
+            let name = &name?;
+            progress(Progress { done, total: copy.name_count() });
             match copy.versions(name) {
                 Ok(Opened { versions, faults }) => {
                     inventory.faults.extend(faults.iter().map(ToString::to_string));

@@ -5,7 +5,7 @@ mod inventory;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use kesbox_audit::{Action, Change};
 use kesbox_base::inert::Inert;
 use kesbox_base::time::date;
@@ -16,7 +16,7 @@ use kesbox_policy::Quoted;
 
 use self::export::{Exported, export_to_kes};
 use self::inventory::Inventory;
-use crate::{Output, Session};
+use crate::{Output, Session, inheritance};
 
 /// A copy with its recovery key.
 pub struct Opened {
@@ -43,9 +43,10 @@ impl Opened {
 
     /// Proves that the shares open every key, and changes nothing.
     pub fn rehearse(self, out: &dyn Output) -> Result<()> {
-        let taken = date(self.backup.taken_at());
-        let inventory = Inventory::of(&self.backup.unseal(&self.key)?, out.meter("keys opened"));
+        let (taken, copy) = (date(self.backup.taken_at()), self.backup.unseal(&self.key)?);
+        let inventory = Inventory::of(&copy, out.meter("keys opened"))?;
         inventory.show(&taken, out)?;
+        inheritance::show(copy.backup(), out)?;
         inventory.expect_complete()?;
         writeln!(out, "These shares would recover all of it. Nothing has been changed.")
     }
@@ -53,14 +54,11 @@ impl Opened {
     /// Writes every key into the session's empty store, under its HSM.
     pub fn rebuild(self, session: &Session, accept_damage: bool, out: &dyn Output) -> Result<()> {
         let Config { store, state, hsms, .. } = &session.config;
-        ensure!(
-            session.block_on(Backup::of_store(store)).is_err(),
-            "there is a key store at {store}, and recovery overwrites nothing; give `keystore` \
-             another path or prefix"
-        );
+        session.block_on(Backup::check_vacant(store))?;
         let (taken_at, copy) = (self.backup.taken_at(), self.backup.unseal(&self.key)?);
-        let inventory = Inventory::of(&copy, out.meter("keys opened"));
+        let inventory = Inventory::of(&copy, out.meter("keys opened"))?;
         inventory.show(&date(taken_at), out)?;
+        let must_resume = inheritance::must_resume(session, inheritance::show(copy.backup(), out)?);
         if !accept_damage {
             (inventory.expect_complete())
                 .context("nothing has been changed; use another backup, or add --accept-damage")?;
@@ -74,15 +72,18 @@ impl Opened {
             .with("wrapping_key", &key)
             .with("versions", inventory.versions)
             .with("faults", inventory.faults.len());
-        session.apply(change, async {
-            copy.rebuild(hsm, out.meter("keys wrapped")).await?.restore(store).await?;
+        let rebuilt = session.apply(change, async {
+            let rebuilt = copy.rebuild(hsm, out.meter("keys wrapped")).await?;
+            rebuilt.start_afresh(vec![hsm.clone()], must_resume).await?;
+            rebuilt.restore(store).await?;
             // A node that knew the old store keeps what it saw, and so notices what the copy lacked.
-            match Keystore::has_joined(state).await? {
-                true => Ok(()),
-                false => Keystore::join(store, vec![hsm.clone()], state).await,
+            if !Keystore::has_joined(state).await? {
+                Keystore::join(store, vec![hsm.clone()], state).await?;
             }
+            Ok(rebuilt)
         })?;
         writeln!(out, "Rebuilt the store at {store} under {key}.")?;
+        inheritance::show_awaited(&rebuilt, out)?;
         writeln!(out, "Next: run `kesbox store check`, start the server, and take a new backup.")
     }
 

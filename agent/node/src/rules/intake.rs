@@ -61,6 +61,7 @@ impl SignedRules {
                 // Nodes of the first release would keep their earlier rules. A published bundle
                 // reaches them anyway, and refusing it here would only add to the stale nodes.
                 if let Some(feature) = incoming.verified.new_feature()
+                    && self.awaited.is_none()
                     && matches!(source, Source::Push(_) | Source::RescuePush(_))
                     && self.parts.keystore.is_format_1().await.map_err(anyhow::Error::from)?
                 {

@@ -6,6 +6,7 @@
 mod active;
 mod blocks;
 mod faults;
+mod inherited;
 mod inline;
 mod intake;
 mod lease;
@@ -25,6 +26,7 @@ use kesbox_policy::{BundleError, Identity, Operation, Rules, Trust, UnverifiedBu
 use tokio::sync::{Mutex, Notify};
 use tokio::time::timeout;
 
+pub use inherited::InheritedRules;
 pub(crate) use intake::Source;
 
 use self::inline::Inline;

@@ -19,8 +19,8 @@ use crate::bundle_files::read_bundle;
 use kesbox_base::files::{self, Access};
 
 /// Followed by the fleet's name. The document is the archive, whose manifest gives its format.
-const BUNDLE_DOCUMENT: &str = "bundle/";
-const BLOCKS_DOCUMENT: &str = "blocks/";
+pub(super) const BUNDLE_DOCUMENT: &str = "bundle/";
+pub(super) const BLOCKS_DOCUMENT: &str = "blocks/";
 /// Follows the fleet's name in that of a node's own copy.
 const BUNDLE_FILE: &str = ".tar.gz";
 

@@ -47,6 +47,8 @@ pub(super) struct SignedRules {
     pub needs_sync: bool,
     /// Whether the latest sync showed the active bundle to be the last, and read the blocks whole.
     pub is_current: bool,
+    /// The ID that a bundle must name, while the store is one that was rebuilt from a copy.
+    pub awaited: Option<String>,
     own_bundle: Option<UnverifiedBundle>,
     own_blocks: Blocks,
 }
@@ -84,6 +86,7 @@ impl SignedRules {
             health: Health::default(),
             needs_sync: true,
             is_current: false,
+            awaited: None,
             own_bundle,
             own_blocks,
         };
@@ -170,6 +173,12 @@ impl SignedRules {
     fn report(&self) -> Report {
         let health = &self.health;
         let behind = (!self.is_current).then(|| {
+            if let Some(id) = &self.awaited {
+                return format!(
+                    "the store was rebuilt from a copy, whose rules may be out of date; publish or \
+                     push a bundle whose manifest has resumes: \"{id}\""
+                );
+            }
             let cause = health.record.0.as_deref().or(health.artifact.0.as_deref());
             format!("no valid bundle: {}", cause.unwrap_or("publish or push one"))
         });
@@ -207,7 +216,10 @@ impl SignedRules {
         });
         // Writes may fail from here on, but they only pass on what this node already applies.
         let has_twin = matches!(stored.order, Some(Err(BundleError::VersionReused { .. })));
-        self.is_current = current.is_some() && !has_twin;
+        let resumed = current.and_then(|bundle| bundle.manifest().resumes.as_ref());
+        let resumed = resumed.filter(|id| self.awaited.as_ref() == Some(id));
+        let is_held = self.awaited.is_some() && resumed.is_none();
+        self.is_current = current.is_some() && !has_twin && !is_held;
         self.publish();
 
         if stored.blocks != self.blocks {
@@ -226,6 +238,11 @@ impl SignedRules {
             }
             _ => {}
         }
+        if let Some(id) = resumed {
+            let resuming = self.parts.keystore.resume(id).await;
+            resuming.context("cannot record that the store has resumed")?;
+            self.awaited = None;
+        }
         Ok(unloaded)
     }
 
@@ -237,6 +254,9 @@ impl SignedRules {
             // Whatever is wrong with the bundle's record, a block must not wait for it.
             self.publish();
         }
+        // Before the bundle, which is recorded before the wait ends. In the other order, the
+        // copy's old bundle could be paired with that end.
+        self.awaited = self.parts.keystore.awaits().await?;
         let bundle = self.records.bundle().await?;
         let order = bundle.as_ref().map(|bundle| match &self.last {
             Some(last) => bundle.candidate().succeeds(last.candidate()),

@@ -172,6 +172,7 @@ impl Review {
             keys: _,
             purge: _,
             unblock: _,
+            resumes: _,
         } = manifest;
         let mut facts = vec![
             ("Candidate", format!("version {version} of fleet {fleet}")),
@@ -211,7 +212,16 @@ impl Review {
         });
         let unblock = (self.unblock.iter())
             .map(|lifted| format!("Block {} of {} is lifted", lifted.block, lifted.who));
-        root.chain(ruled).chain(freed).chain(purge).chain(spared).chain(unblock).collect()
+        let was_resumed = self.active.as_ref().and_then(|active| active.manifest.resumes.as_ref());
+        let resumes = self.candidate.manifest.resumes.iter().filter(|id| Some(*id) != was_resumed);
+        let resumes = resumes.map(|id| {
+            format!(
+                "The store that was rebuilt from a copy as {id} resumes service. It lacks the \
+                 blocks and deletes made since that copy, so leave out whoever has been blocked"
+            )
+        });
+        let of_keys = ruled.chain(freed).chain(purge).chain(spared);
+        root.chain(of_keys).chain(unblock).chain(resumes).collect()
     }
 }
 

@@ -14,6 +14,7 @@ pub use self::custodians::CustodianArgs;
 use self::custodians::ReplaceArgs;
 use self::shares::NewKeyArgs;
 pub use self::shares::{FILE_LIMIT, Occasion, OwnShare, ReleaseArgs, ShareArgs};
+use super::interruption;
 use super::terminal::Terminal;
 
 #[derive(clap::Args)]
@@ -72,7 +73,10 @@ impl Args {
         match self.command {
             None => {
                 let session = Session::new(&self.config.context("give --config")?)?;
-                self.copy.open(&self.shares)?.rebuild(&session, self.accept_damage, &Terminal)
+                let copy = self.copy.open(&self.shares)?;
+                // Only now, or a prompt for a passphrase would leave the terminal without its echo.
+                interruption::explain(interruption::OF_RESTORE)?;
+                copy.rebuild(&session, self.accept_damage, &Terminal)
             }
             Some(Command::Show(copy)) => copy.show(),
             Some(Command::NewKey(args)) => args.run(),

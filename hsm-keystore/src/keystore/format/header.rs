@@ -25,6 +25,9 @@ pub struct Header {
     /// Absent in format 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub epoch: Option<Epoch>,
+    /// In a store that was rebuilt from a copy, until a signed bundle has named this ID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumes: Option<Id>,
 }
 
 /// The time of one store key.

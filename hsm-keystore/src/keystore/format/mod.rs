@@ -7,8 +7,7 @@
 //! - more HSMs: `standbys` in the header, each a [`Wrapping`] with its own sealing secret, and a
 //!   version's further copies at `copy/WRAPPING/VERSION`. In the record they would not fit one etcd
 //!   request, and at their own paths they can be filled in without an edit;
-//! - other kinds of key: more values of `cipher`, with secrets of their own lengths;
-//! - a recovery that awaits its bundle: `resumes` in the header.
+//! - other kinds of key: more values of `cipher`, with secrets of their own lengths.
 
 mod envelope;
 mod header;

@@ -65,7 +65,9 @@ fn life_of_a_store(bench: &Bench, fleet: &Fleet, size: u32) -> Result<()> {
     let mut recover = govern(&mut heir, fleet).local(&["recover"]);
     recover.arg("--backup").arg(node.path("keys.backup"));
     recover.arg("--share").arg(share.path()).arg("--identity").arg(node.path("custodian.key"));
-    once("recover", recover)?;
+    let (usage, printed) = Usage::of_command(&recover)?;
+    bench.report("recover", size, usage);
+    fleet.resume(&printed, u64::from(size) + 1, &heir.root.identity, bench.site.policies(1));
     contents.check(heir.start())
 }
 

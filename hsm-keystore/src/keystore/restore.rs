@@ -1,0 +1,132 @@
+//! Making a store of a copy, and holding it back until its rules have been signed for again.
+
+use std::path::Path;
+
+use super::access::{Attempts, Write};
+use super::error::{KeyError, Result};
+use super::format::{Digest, Header, Id, path};
+use super::keyring::Keyring;
+use super::seen::SeenLog;
+use super::setup::holds_anything;
+use super::{Backup, Keystore};
+use crate::hsm::Hsm;
+use crate::store::{MOST_BYTES, MOST_WRITES, Store, StoreSettings, Transaction};
+
+impl Backup {
+    /// Refuses if [`Backup::restore`] would.
+    pub async fn check_vacant(settings: &StoreSettings) -> Result<()> {
+        claim_on(&Store::open(settings).await?).await.map(drop)
+    }
+
+    /// Writes the copy into a store of either kind that is empty, or holds an unfinished restore.
+    ///
+    /// The header goes last, so an interrupted restore is no store at all, and can be repeated.
+    pub async fn restore(&self, settings: &StoreSettings) -> Result<()> {
+        let (header, store) = (self.stored_header()?, Store::create(settings).await?);
+        let commit = async |claim: &Option<Vec<u8>>, write| {
+            let expect = vec![(path::HEADER.into(), None), (path::RESTORING.into(), claim.clone())];
+            let is_ours = store.commit(Transaction { expect, write }).await?;
+            is_ours.then_some(()).ok_or_else(|| occupied(&store))
+        };
+
+        // A restore that is still running loses its claim, and so writes nothing more.
+        let claim = Some(Id::random().to_string().into_bytes());
+        commit(&claim_on(&store).await?, vec![(path::RESTORING.into(), claim.clone())]).await?;
+        loop {
+            let left = store.page("", "", MOST_WRITES).await?.into_iter().map(|(path, _)| path);
+            let left = Vec::from_iter(left.filter(|it| it != path::RESTORING).map(|it| (it, None)));
+            if left.is_empty() {
+                break;
+            }
+            commit(&claim, left).await?;
+        }
+
+        let (mut batch, mut size) = (Vec::new(), 0);
+        for entry in self.entries.under("") {
+            let (path, value) = entry?;
+            if batch.len() == MOST_WRITES || size + value.len() > MOST_BYTES {
+                commit(&claim, std::mem::take(&mut batch)).await?;
+                size = 0;
+            }
+            if ![path::HEADER, path::RESTORING].contains(&&*path) {
+                size += value.len();
+                batch.push((path, Some(value)));
+            }
+        }
+        commit(&claim, batch).await?;
+        commit(&claim, vec![(path::HEADER.into(), Some(header)), (path::RESTORING.into(), None)])
+            .await
+    }
+
+    /// Whether the copy ends with the very write that the node with this state folder saw last.
+    /// Restoring it there only moves the store.
+    pub async fn is_as_last_seen(&self, state: &Path) -> Result<bool> {
+        let Some(mark) = SeenLog::open(state).await?.find_mark().await? else { return Ok(false) };
+        let (number, stored) = self.last_entry()?;
+        Ok(number == mark.position.number && Digest::of(&stored) == mark.position.digest)
+    }
+
+    /// Prepares a copy that may be out of date for becoming a store. With `must_resume`, that
+    /// store will await a bundle that names a new random ID.
+    pub async fn start_afresh(&self, hsms: Vec<Hsm>, must_resume: bool) -> Result<()> {
+        if !must_resume {
+            return Ok(());
+        }
+        let auth = Keyring::new(hsms).unlock(&self.unchecked_header()?).await?;
+        let old = auth.decode_header(&self.stored_header()?)?;
+        let header = Header { resumes: Some(Id::random()), ..old.successor() };
+        let header = auth.encode(path::HEADER, &header);
+        // A journal whose end is unusable stays so, until that loss is accepted.
+        if let Some(last) = self.tip(&auth)? {
+            let tip = last.next(&auth, &header, 0, Vec::new(), Vec::new());
+            self.entries.put(&tip.path(), &tip.stored)?;
+        }
+        Ok(self.entries.put(path::HEADER, &header)?)
+    }
+
+    /// The ID that a bundle must name before a store with these contents serves.
+    pub fn awaits(&self) -> Result<Option<String>> {
+        Ok(self.unchecked_header()?.resumes.map(|id| id.to_string()))
+    }
+}
+
+impl Keystore {
+    /// See [`Backup::awaits`]. It changes only with the documents' generation.
+    pub async fn awaits(&self) -> Result<Option<String>> {
+        Ok(self.inner.read(&[]).await?.0.header.resumes.map(|id| id.to_string()))
+    }
+
+    /// Ends the wait, if it is for `id`. The caller has recorded a bundle that names it.
+    pub async fn resume(&self, id: &str) -> Result<()> {
+        let attempts = Attempts::new();
+        loop {
+            let view = self.inner.sync().await?;
+            let write = Write::of_header(Header { resumes: None, ..view.header.successor() });
+            if view.header.resumes.is_none_or(|awaited| awaited.to_string() != id)
+                || self.inner.commit(&view, &write).await?
+            {
+                return Ok(());
+            }
+            attempts.again()?;
+        }
+    }
+}
+
+/// The claim of an unfinished restore, or `None` for an empty store.
+async fn claim_on(store: &Store) -> Result<Option<Vec<u8>>> {
+    if !holds_anything(store).await? {
+        return Ok(None);
+    }
+    match store.get([path::HEADER, path::RESTORING]).await? {
+        [None, claim @ Some(_)] => Ok(claim),
+        _ => Err(occupied(store)),
+    }
+}
+
+fn occupied(store: &Store) -> KeyError {
+    KeyError::Setup(format!(
+        "{} is not empty, and a restore or a recovery overwrites nothing; move the file aside, or \
+         give `keystore` another path or prefix",
+        store.place()
+    ))
+}
