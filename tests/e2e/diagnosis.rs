@@ -1,8 +1,8 @@
-//! `kesbox status` and `kesbox doctor`.
+//! `kesbox status` and `kesbox doctor`, and the words in which they put a library's errors.
 
 use std::fs;
 
-use kesbox_harness::{Fleet, Node, Run, eventually};
+use kesbox_harness::{Etcd, Fleet, Node, Run, assert_mentions, eventually};
 use serde_json::{Value, json};
 
 #[test]
@@ -63,4 +63,37 @@ fn an_api_key_given_as_root_is_pointed_out_and_not_repeated() {
     assert!(report.contains("nobody is root"), "{report}");
     let audit = node.local(&["audit", "show"]).succeeds();
     assert!([report, audit, node.log()].iter().all(|text| !text.contains(&api_key[8..])));
+}
+
+#[test]
+fn only_a_damaged_memory_is_to_be_removed_and_a_damaged_store_is_to_be_kept() {
+    let mut node = Node::configured();
+    let (memory, sound) = (node.init().path("state/store-seen.db"), node.path("sound.db"));
+    let refusal = |node: &Node| node.local(&["store", "check"]).fails();
+    fs::rename(&memory, &sound).unwrap();
+    fs::create_dir(&memory).unwrap();
+    assert_mentions(&refusal(&node), &["must be a file", "keep the file"]);
+    fs::remove_dir(&memory).unwrap();
+    fs::write(&memory, [7; 8192]).unwrap();
+    assert_mentions(&refusal(&node), &["store-seen.db", "remove it"]);
+
+    fs::rename(&sound, &memory).unwrap();
+    fs::write(node.path("keys.db"), [7; 8192]).unwrap();
+    assert_mentions(&refusal(&node), &["is damaged", "keys.db", "keep it"]);
+    node.set("hsm.module", "libz.so.1");
+    assert_mentions(&node.local(&["hsm", "check"]).fails(), &["a library of another kind"]);
+}
+
+#[test]
+fn an_etcd_that_refuses_the_node_is_explained() {
+    let (etcd, mut node) = (Etcd::cluster(1), Node::configured());
+    etcd.attach(&mut node).init();
+    for command in ["user add root:password", "user grant-role root root", "auth enable"] {
+        etcd.ctl(&Vec::from_iter(command.split(' '))).succeeds();
+    }
+    let refusal = |node: &Node| node.local(&["store", "check"]).fails();
+    assert_mentions(&refusal(&node), &["needs a role"]);
+    node.set("keystore.etcd.tls", Value::Null);
+    node.set("keystore.etcd.endpoints", json!([etcd.endpoints()[0].replace("https", "http")]));
+    assert_mentions(&refusal(&node), &["http:// or https://"]);
 }

@@ -72,7 +72,8 @@ impl Inner {
 
     /// Whether the store answers, though it did not for the records that were asked for.
     async fn is_fault_of_records(&self, fault: &KeyError) -> bool {
-        matches!(fault, KeyError::Store(StoreError::Failed(_))) && self.read(&[]).await.is_ok()
+        matches!(fault, KeyError::Store(StoreError::Damaged(_) | StoreError::Failed(_)))
+            && self.read(&[]).await.is_ok()
     }
 
     /// The key's next request loads it again, or is refused.

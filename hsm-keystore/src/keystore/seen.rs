@@ -225,11 +225,13 @@ impl From<StoreError> for Cause {
         match error {
             StoreError::Missing(_) => "it is missing".into(),
             StoreError::Hung(waited) => keep(format!("no answer in {waited:?}")),
-            StoreError::Full(why) | StoreError::ReadOnly(why) => keep(why),
-            StoreError::Unreachable(why)
+            StoreError::Damaged(why) => why.as_str().into(),
+            StoreError::Full(why)
+            | StoreError::ReadOnly(why)
+            | StoreError::Unreachable(why)
             | StoreError::Failed(why)
             | StoreError::Unfinished(why)
-            | StoreError::Misconfigured(why) => why.as_str().into(),
+            | StoreError::Misconfigured(why) => keep(why),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The store under one prefix of an etcd cluster.
 
 use std::error::Error as _;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -309,14 +310,33 @@ fn final_fault(error: &Error) -> Option<Fault> {
     }
 }
 
-/// The innermost cause, which is the one that names a refused connection or a bad certificate.
+const NOT_AUTHORISED: [&str; 2] =
+    ["etcdserver: user name is empty", "etcdserver: permission denied"];
+
 fn describe(error: &Error) -> String {
     let (outer, cause) = match error {
         Error::GRpcStatus(status) => (status.message().to_owned(), status.source()),
         Error::TransportError(transport) => (transport.to_string(), transport.source()),
         other => (other.to_string(), None),
     };
-    std::iter::successors(cause, |&cause| cause.source()).last().map_or(outer, ToString::to_string)
+    let innermost = std::iter::successors(cause, |&cause| cause.source()).last();
+    // Those of the system and of the TLS handshake name their cause. HTTP/2's name a symptom.
+    let is_plain = |io: &io::Error| {
+        matches!(io.kind(), io::ErrorKind::Other | io::ErrorKind::ConnectionRefused)
+    };
+    match innermost {
+        Some(cause) if cause.downcast_ref().is_some_and(is_plain) => cause.to_string(),
+        None if NOT_AUTHORISED.contains(&&*outer) => format!(
+            "{outer}; etcd takes the common name of keystore.etcd.tls.cert for the user, who needs \
+             a role that may read and write the prefix"
+        ),
+        None if outer.starts_with("etcdserver:") => outer,
+        cause => format!(
+            "{}; if that lasts, check that this is etcd's client port, that http:// or https:// \
+             fits it, and that etcd trusts keystore.etcd.tls.cert",
+            cause.map_or(outer, ToString::to_string)
+        ),
+    }
 }
 
 impl From<Fault> for StoreError {

@@ -52,6 +52,11 @@ pub enum StoreError {
     Full(String),
     #[error("the key store is read-only: {0}")]
     ReadOnly(String),
+    #[error(
+        "the key store is damaged, or is another file: {0}; keep it, and see `kesbox store --help` \
+         for mending it or restoring a backup"
+    )]
+    Damaged(String),
     #[error("the key store failed: {0}")]
     Failed(String),
     #[error("{0}")]

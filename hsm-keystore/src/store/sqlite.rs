@@ -219,6 +219,15 @@ impl Fault {
                 match error.sqlite_error_code() {
                     Some(ErrorCode::DiskFull) => StoreError::Full(why),
                     Some(ErrorCode::ReadOnly) => StoreError::ReadOnly(why),
+                    Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
+                        StoreError::Damaged(why)
+                    }
+                    Some(ErrorCode::CannotOpen) => StoreError::Failed(format!(
+                        "cannot open {path}; it must be a file, in a folder that this user may write to"
+                    )),
+                    Some(ErrorCode::DatabaseBusy) => {
+                        StoreError::Failed(format!("{why} by another process"))
+                    }
                     _ => StoreError::Failed(why),
                 }
             }
@@ -233,7 +242,7 @@ impl Fault {
                 }
             }
             Self::Missing => StoreError::Missing(path.to_string()),
-            Self::Foreign => StoreError::Failed(format!("{path} is another program's database")),
+            Self::Foreign => StoreError::Damaged(format!("{path} is another program's database")),
             Self::Format(format) => StoreError::Failed(format!(
                 "{path} has format {format}, which needs a later release of kesbox"
             )),

@@ -1,6 +1,8 @@
 //! The one TLS set-up of every client: the command line, Vault, etcd, S3 and HTTPS.
 
 use std::error::Error as StdError;
+use std::io;
+use std::iter::successors;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -101,8 +103,8 @@ impl ServerCertVerifier for Trust {
 
 /// The error at the bottom of a chain of causes.
 pub fn root_cause<'a>(error: &'a (dyn StdError + 'static)) -> &'a (dyn StdError + 'static) {
-    let causes = std::iter::successors(Some(error), |&error| {
-        match (error.downcast_ref::<std::io::Error>(), error.downcast_ref()) {
+    let causes = successors(Some(error), |&error| {
+        match (error.downcast_ref::<io::Error>(), error.downcast_ref()) {
             // The `source` of these two skips the error that they wrap.
             (Some(error), _) => error.get_ref().map(|inner| inner as _),
             (_, Some(Error::Other(OtherError(inner)))) => Some(&**inner as _),
@@ -115,6 +117,11 @@ pub fn root_cause<'a>(error: &'a (dyn StdError + 'static)) -> &'a (dyn StdError 
 /// Why a connection failed, from either side, in words that name no library's types.
 pub fn explain(error: &(dyn StdError + 'static)) -> String {
     let cause = root_cause(error);
+    let mut failures =
+        successors(Some(error), |&error| error.source()).filter_map(|one| one.downcast_ref());
+    if failures.any(|failure: &io::Error| failure.kind() == io::ErrorKind::UnexpectedEof) {
+        return "the other side hung up early; if it always does, it may not speak TLS".into();
+    }
     let Some(error) = cause.downcast_ref::<Error>() else { return cause.to_string() };
     match error {
         Error::NoCertificatesPresented => "the client sent no certificate",
@@ -144,6 +151,14 @@ pub fn explain(error: &(dyn StdError + 'static)) -> String {
              of 2048 to 8192 bits that matches its certificate"
         }
         Error::InvalidMessage(_) => "the other side does not speak TLS on this port",
+        Error::NoApplicationProtocol | Error::AlertReceived(Alert::NoApplicationProtocol) => {
+            "the two sides share no version of HTTP; etcd needs HTTP/2, also through a proxy"
+        }
+        Error::AlertReceived(Alert::UnrecognisedName) => "the server has no certificate for this name",
+        Error::DecryptError | Error::AlertReceived(Alert::BadRecordMac) => "a message was changed on its way",
+        Error::AlertReceived(alert) => {
+            return format!("the other side gave up with TLS alert {}; its log may say why", u8::from(*alert));
+        }
         _ => return error.to_string(),
     }
     .to_owned()

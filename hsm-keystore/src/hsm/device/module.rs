@@ -11,7 +11,11 @@ use crate::hsm::error::Fault;
 pub fn load(module: &Path) -> Result<Pkcs11, Fault> {
     let path = locate(module)?;
     let library = Pkcs11::new(&path).map_err(|error| {
-        Fault::Misconfigured(format!("cannot load the PKCS#11 module {}: {error}", path.display()))
+        let why = match error {
+            Error::LibraryLoading(error) => error.to_string(),
+            _ => "it is a library of another kind".into(),
+        };
+        Fault::Misconfigured(format!("cannot load the PKCS#11 module {}: {why}", path.display()))
     })?;
     // Never unloaded: modules leave threads behind that would run on in unmapped code.
     std::mem::forget(library.clone());
