@@ -5,16 +5,20 @@ use httparse::Status::{Complete, Partial};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Endpoint, Load, PAUSE, Stream};
-use crate::calls::Call;
+use crate::calls::{Api, Call};
 
 const REPLY_LIMIT: usize = 4 << 20;
 const TRICKLE_BYTES: usize = 8;
 
-/// The body is chunked, since KES's SDK never declares its length.
+/// KES's SDK never declares a body's length, and Vault's clients do.
 pub(super) fn encode(endpoint: &Endpoint, call: &Call) -> Vec<u8> {
     let mut head = format!("POST {} HTTP/1.1\r\nhost: {}\r\n", call.path, endpoint.address);
     for (name, value) in endpoint.api.headers() {
         head += &format!("{name}: {value}\r\n");
+    }
+    if matches!(endpoint.api, Api::Transit { .. }) {
+        head += &format!("content-length: {}\r\n\r\n", call.body.len());
+        return [head.as_bytes(), &call.body].concat();
     }
     head += &format!("transfer-encoding: chunked\r\n\r\n{:x}\r\n", call.body.len());
     [head.as_bytes(), &call.body, b"\r\n0\r\n\r\n"].concat()
