@@ -44,7 +44,9 @@ impl<'a> Fields<'a> {
     pub fn text(&mut self, name: &str) -> Result<Option<Cow<'a, str>>> {
         let Some(json) = self.take(name) else { return Ok(None) };
         match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-            Some(plain) if !plain.contains('\\') => Ok(Some(plain.into())),
+            Some(plain) if memchr::memchr(b'\\', plain.as_bytes()).is_none() => {
+                Ok(Some(plain.into()))
+            }
             Some(_) => serde_json::from_str(json).map(Some).map_err(|_| wrong(name, "text")),
             None if json.starts_with(['[', '{']) => Err(wrong(name, "text")),
             None => Ok(Some(json.into())),
