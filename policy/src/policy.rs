@@ -228,10 +228,18 @@ impl Policy {
         }
         let mut deciding = None;
         for &operation in judged_as {
-            let reason = first_match(&self.allow, operation, argument).ok_or(&*self.unmatched)?;
-            deciding.get_or_insert(reason);
+            let reason = first_match(&self.allow, operation, argument)
+                .or_else(|| self.lists_some_keys(operation, argument));
+            deciding.get_or_insert(reason.ok_or(&*self.unmatched)?);
         }
         deciding.ok_or(&self.unmatched)
+    }
+
+    /// Whoever may list some keys may ask for all, and is shown only those.
+    fn lists_some_keys(&self, operation: Operation, argument: &str) -> Option<&str> {
+        let asks_for_all = operation == Operation::KeyList && matches!(argument, "" | "*");
+        let mut rules = self.allow.iter().filter(|_| asks_for_all);
+        rules.find(|rule| rule.pattern.scope(operation).is_some()).map(|rule| &*rule.reason)
     }
 }
 

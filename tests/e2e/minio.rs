@@ -70,6 +70,7 @@ fn pair(node: &mut Node, identity: &str) -> Minio {
 }
 
 fn store_and_read_back(mut node: Node, mut minio: Minio) {
+    node.root_client().create_key("another-teams");
     minio.start();
     administer_keys(&minio);
 
@@ -126,6 +127,7 @@ fn administer_keys(minio: &Minio) {
     }
     let listing = kms("list", &[]).success();
     assert!(listing.contains("minio-default") && listing.contains("minio-photos"), "{listing}");
+    assert!(!listing.contains("another-teams"), "{listing}");
     kms("create", &["not-minios"]).failure();
 
     let info: Value =

@@ -188,10 +188,31 @@ fn a_listing_leaves_out_exactly_the_names_whose_own_listing_is_denied() {
     let all = ["a", "a1", "b12", "k-x", "on", "one", "ones", "secre", "secret", "secrets"];
     let listed = |identity, listing| {
         let mut names = all.map(String::from).to_vec();
-        rules.hide_denied(&identity, listing, &mut names);
+        rules.keep_listable(&identity, listing, "", &mut names);
         names
     };
     assert_eq!(listed(APP, Operation::KeyList), ["a", "b12", "on", "ones", "secre"]);
     assert_eq!(listed(APP, Operation::PolicyList).len(), all.len() - 1);
     assert_eq!(listed(ROOT, Operation::KeyList), all);
+}
+
+#[test]
+fn a_listing_of_all_keys_shows_a_team_its_own() {
+    let listed = |allow: &[&str], deny: &[&str], identity, argument| {
+        let rules = rules(allow, deny);
+        let mut names = ["a-1", "a-old", "b-1", "b-prod", "c"].map(String::from).to_vec();
+        rules.keep_listable(&identity, Operation::KeyList, argument, &mut names);
+        (rules.would_allow(&identity, Operation::KeyList, argument).is_ok(), names.join(" "))
+    };
+    let (own, none) = (["/v1/key/list/a-*", "/v1/key/generate/*"], (false, String::new()));
+    for all in ["", "*"] {
+        assert_eq!(listed(&own, &[], APP, all), (true, "a-1 a-old".into()));
+        assert_eq!(listed(&own, &["/v1/key/*/*-old"], APP, all), (true, "a-1".into()));
+        assert_eq!(listed(&["/v1/key/*/*-prod"], &[], APP, all), (true, "b-prod".into()));
+        assert_eq!(listed(&["/v1/key/list/b-"], &[], APP, all), (true, "b-1 b-prod".into()));
+        assert_eq!(listed(&own, &["/v1/key/list/*"], APP, all), none);
+        assert_eq!(listed(&own[1..], &[], APP, all), none);
+        assert_eq!(listed(&own, &[], Identity::of_public_key(b"removed"), all), none);
+    }
+    assert!(!listed(&own, &[], APP, "b").0 && !listed(&own, &[], APP, "a").0);
 }

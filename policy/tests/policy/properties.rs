@@ -122,6 +122,16 @@ proptest! {
     fn decisions_match_the_reference(lists in lists()) {
         let rules = compile(&lists);
         for path in paths(&["", "a", "b", "c", "ab", "ba", "aab", "a/b", "/", "ab/", "a\nb", "*"]) {
+            if let Some(all @ ("" | "*")) = path.strip_prefix("/v1/key/list/") && allows(&rules, &path) {
+                let mut names = ["a", "b", "c", "ab", "ba", "aab"].map(String::from).to_vec();
+                rules.keep_listable(&APP, Operation::KeyList, all, &mut names);
+                for name in names {
+                    let mut asked = (0..=name.len()).map(|length| &name[..length]).chain([all]);
+                    let is_listable = asked.any(|it| reference_allows(&lists, &format!("/v1/key/list/{it}")));
+                    prop_assert!(is_listable, "{} shows {}", path, name);
+                }
+                continue;
+            }
             prop_assert_eq!(allows(&rules, &path), reference_allows(&lists, &path), "{}", path);
         }
     }

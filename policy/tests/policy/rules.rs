@@ -42,7 +42,7 @@ fn a_final_star_takes_the_rest_and_other_wildcards_one_segment() {
         ("/v1/key/create/K", "/v1/key/create/k", false),
         ("/v1/key/list/", "/v1/key/list", true),
         ("/v1/key/list/*", "/v1/key/list", true),
-        ("/v1/key/list/app*", "/v1/key/list", false),
+        ("/v1/key/list/app*", "/v1/key/list/ap", false),
     ] {
         assert_eq!(allows(&rules(&[rule], &[]), path), expected, "allow {rule} on {path}");
         assert_eq!(allows(&rules(&["*"], &[rule]), path), !expected, "deny {rule} on {path}");

@@ -33,7 +33,8 @@ pub fn check(input: &[u8]) -> bool {
         assert!(request.path() == path || request.path() == format!("{path}/"));
 
         let is_allowed = new.check(&CALLER, &request).is_ok();
-        assert_eq!(is_allowed, reference.allows(operation, name), "{path}");
+        let is_filtered = is_allowed && operation == Operation::KeyList && matches!(name, "" | "*");
+        assert!(is_filtered || is_allowed == reference.allows(operation, name), "{path}");
         assert_eq!(new.check(&STRANGER, &request).is_ok(), is_open(operation), "{path}");
         if is_valid_name(name) || !operation.takes_argument() {
             let is_idle = reference.idle_denials.iter().any(|rule| rule.matches(&path));

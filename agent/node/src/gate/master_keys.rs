@@ -161,9 +161,8 @@ impl Pass<'_, op::KeyListDeleted> {
     pub async fn list(self) -> Result<Vec<String>> {
         let prefix = listing_prefix(self.name).ok_or(Failure::InvalidName)?;
         let mut names = self.keys().await?.list_deleted(prefix).await?;
-        for listing in [Operation::KeyList, Operation::KeyListDeleted] {
-            self.node().rules.load().hide_denied(&self.identity()?, listing, &mut names);
-        }
+        let (rules, listing) = (self.node().rules.load(), Operation::KeyListDeleted);
+        rules.keep_listable(&self.identity()?, listing, self.name, &mut names);
         Ok(names)
     }
 }
@@ -172,7 +171,8 @@ impl Pass<'_, op::KeyList> {
     pub async fn list(self) -> Result<Vec<String>> {
         let prefix = listing_prefix(self.name).ok_or(Failure::InvalidName)?;
         let mut names = self.keys().await?.list(prefix).await?;
-        self.node().rules.load().hide_denied(&self.identity()?, Operation::KeyList, &mut names);
+        let (rules, listing) = (self.node().rules.load(), Operation::KeyList);
+        rules.keep_listable(&self.identity()?, listing, self.name, &mut names);
         Ok(names)
     }
 }

@@ -22,7 +22,7 @@ pub(super) fn list_policies(pass: Pass<op::PolicyList>) -> Result {
     let (rules, prefix) = (pass.rules(), listing_prefix(pass.name()).ok_or(Failure::InvalidName)?);
     let names = rules.policy_names().filter(|name| name.starts_with(prefix));
     let mut names = names.map(str::to_owned).collect();
-    rules.hide_denied(&pass.identity()?, Operation::PolicyList, &mut names);
+    rules.keep_listable(&pass.identity()?, Operation::PolicyList, pass.name(), &mut names);
     Ok(reply::json(&Names { names, continue_at: Some(String::new()) }))
 }
 
@@ -42,7 +42,7 @@ pub(super) fn list_identities(pass: Pass<op::IdentityList>) -> Result {
     let (rules, prefix) = (pass.rules(), listing_prefix(pass.name()).ok_or(Failure::InvalidName)?);
     let identities = rules.identities().into_iter().map(|identity| identity.to_string());
     let mut identities = identities.filter(|identity| identity.starts_with(prefix)).collect();
-    rules.hide_denied(&pass.identity()?, Operation::IdentityList, &mut identities);
+    rules.keep_listable(&pass.identity()?, Operation::IdentityList, pass.name(), &mut identities);
     Ok(reply::json(&Identities { identities, continue_at: String::new() }))
 }
 
