@@ -44,3 +44,14 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations: {summary: "Keys have missed their scheduled rotation. Run kesbox status."}
+  - interval: 1m
+    input_series:
+      - {series: 'kesbox_versions_missing_a_copy{instance="a"}', values: 0 3x10}
+      - {series: 'kesbox_fault{instance="a", fault="copies_missing"}', values: 0 1x10}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: KesboxCopiesMissing, exp_alerts: []}
+      - eval_time: 8m
+        alertname: KesboxCopiesMissing
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations: {summary: "3 key versions lack a copy under one of the HSMs of a."}

@@ -12,6 +12,16 @@ groups:
         for: 30s
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} has no HSM; cached keys last until their lease ends."}
+      - alert: KesboxHsmMissing
+        expr: kesbox_fault{fault="hsm_missing"} == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} serves without one of its HSMs. Run kesbox status."}
+      - alert: KesboxCopiesMissing
+        expr: kesbox_versions_missing_a_copy > 0 and on (job, instance) kesbox_fault{fault="copies_missing"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} key versions lack a copy under one of the HSMs of {{ $labels.instance }}."}
       - alert: KesboxStoreDown
         expr: kesbox_store_up == 0
         for: 30s

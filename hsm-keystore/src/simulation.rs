@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use crate::hsm::KeyUri;
 use crate::store::{Entry, Range, Scratch, Transaction};
 use crate::{Moment, StoreError, StoreSettings};
 
@@ -43,6 +44,8 @@ pub struct Hardware {
     /// Stands for SQLite, and so holds what the node has seen.
     pub disk: FakeStore,
     pub hsm: Cable,
+    /// To the HSM whose key is labelled `standby`.
+    pub standby: Cable,
 }
 
 impl Hardware {
@@ -59,8 +62,9 @@ pub(crate) fn store(settings: &StoreSettings) -> Option<FakeStore> {
     })
 }
 
-pub(crate) fn hsm() -> Option<Cable> {
-    PLUGGED_IN.with_borrow(Clone::clone).map(|hardware| hardware.hsm)
+pub(crate) fn hsm(key: &KeyUri) -> Option<Cable> {
+    let is_standby = key.label() == Some(b"standby");
+    PLUGGED_IN.with_borrow(Clone::clone).map(|own| if is_standby { own.standby } else { own.hsm })
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

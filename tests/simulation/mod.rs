@@ -9,6 +9,7 @@ mod invariants;
 mod promises;
 mod shares;
 mod signers;
+mod standbys;
 mod world;
 
 use std::time::Duration;

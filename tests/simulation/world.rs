@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use kesbox_keystore::simulation::{self, FakeStore, Hardware};
 use kesbox_keystore::{Keystore, Moment};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
 
@@ -54,9 +54,18 @@ impl World {
     }
 
     pub fn with_lease_at_gate(nodes: usize, lease_at_gate: Duration) -> Self {
+        Self::new(nodes, lease_at_gate, &json!([]))
+    }
+
+    pub fn with_standby(nodes: usize) -> Self {
+        Self::new(nodes, LEASE, &json!([{"key": "pkcs11:token=unused;object=standby"}]))
+    }
+
+    fn new(nodes: usize, lease_at_gate: Duration, standbys: &Value) -> Self {
         simulation::advance(1000 * SECOND);
         let store = FakeStore::default();
-        let machines = (0..nodes).map(|index| Machine::new(&store, index == 0, index + 1 < nodes));
+        let machines =
+            (0..nodes).map(|index| Machine::new(&store, index == 0, index + 1 < nodes, standbys));
         let mut world =
             Self { machines: machines.collect(), store, events: Vec::new(), lease_at_gate };
         (0..nodes).for_each(|node| world.start(node));
@@ -72,6 +81,8 @@ impl World {
         let node = Arc::new(runtime.block_on(Node::open(&machine.config)).unwrap());
         node.rule_source.lease.set_length(self.lease_at_gate);
         runtime.block_on(async { drop(background::follow_rules(&node)) });
+        let keystore = node.keystore.clone();
+        runtime.spawn_local(async move { keystore.keep_copies().await });
         let gate = Gate::all_of(&node).remove(0).into();
         (machine.process, machine.is_paused) = (Some(Process { runtime, gate, node }), false);
     }
@@ -114,13 +125,13 @@ impl World {
 }
 
 impl Machine {
-    fn new(store: &FakeStore, is_first: bool, trusts_new_key: bool) -> Self {
+    fn new(store: &FakeStore, is_first: bool, trusts_new_key: bool, standbys: &Value) -> Self {
         let folder = TempDir::new().unwrap();
         let own = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
         let config = json!({
             "admin": {"identity": ADMIN},
             "tls": {"key": "tls.key", "cert": "tls.crt", "auth": "off"},
-            "hsm": {"socket": "unused", "key": "pkcs11:token=unused;object=unused"},
+            "hsm": {"socket": "unused", "key": "pkcs11:token=unused;object=unused", "standby": standbys},
             "keystore": {"etcd": {"endpoints": ["unused"]}},
             "cache": {"expiry": {"any": format!("{LEASE:?}")}},
             "bundles": {"fleet": "prod", "trust": "trust.json"},

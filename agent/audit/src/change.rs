@@ -21,6 +21,8 @@ pub enum Action {
     MigrateBegin,
     MigrateFinish,
     Rewrap,
+    HsmAdd,
+    HsmRemove,
     Recover,
     Custodians,
     Backup,

@@ -1,16 +1,27 @@
-//! The public key that verifies a node's audit log.
+//! The public keys that verify a node's audit log.
 
 use anyhow::Result;
+use kesbox_node::config::hsm_setting;
 
 use crate::{Output, Session};
 
-/// The key of the HSM's checkpoint signatures, in DER.
-pub fn public_key(session: &Session) -> Result<Vec<u8>> {
-    Ok(session.block_on(session.hsm()?.checkpoint_public_key())?)
+/// The key of each HSM's checkpoint signatures, in DER, for `hsm` and then each standby. It is
+/// `None` for one that does not answer, and if none does, this fails.
+pub fn public_keys(session: &Session) -> Result<Vec<Option<Vec<u8>>>> {
+    let hsms = session.serving_hsms()?;
+    let keys = Vec::from_iter(hsms.iter().map(|hsm| session.block_on(hsm.checkpoint_public_key())));
+    if !keys.iter().any(Result::is_ok) {
+        keys[0].clone()?;
+    }
+    Ok(keys.into_iter().map(Result::ok).collect())
 }
 
 pub fn show_public_key(session: &Session, out: &dyn Output) -> Result<()> {
-    let block = pem::Pem::new("PUBLIC KEY", public_key(session)?);
     let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-    write!(out, "{}", pem::encode_config(&block, style))
+    public_keys(session)?.into_iter().enumerate().try_for_each(|(place, key)| match key {
+        Some(key) => {
+            write!(out, "{}", pem::encode_config(&pem::Pem::new("PUBLIC KEY", key), style))
+        }
+        None => writeln!(out, "{} did not answer, so its key is not here.", hsm_setting(place)),
+    })
 }

@@ -40,6 +40,7 @@ pub fn replace(
         // The keystore would refuse too, but only after the new shares had been written.
         return Err(KeyError::NeedsUpgrade("a change of custodians").into());
     }
+    session.block_on(session.keystore()?.require_every_hsm())?;
     let present = old.as_ref().map(combine).transpose()?;
     let sealer = match new {
         Some(new) => new.issue(present.as_ref(), out)?,

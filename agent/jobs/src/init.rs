@@ -6,7 +6,7 @@ use kesbox_keystore::Keystore;
 use kesbox_node::config::Config;
 
 use crate::custodians::Appointment;
-use crate::{Output, Session};
+use crate::{Output, Session, standbys};
 
 /// Without custodians, the store has no recovery key.
 pub fn create(session: &Session, custodians: Option<&Appointment>, out: &dyn Output) -> Result<()> {
@@ -16,6 +16,7 @@ pub fn create(session: &Session, custodians: Option<&Appointment>, out: &dyn Out
     let hsm = session.hsm()?;
     // Before the shares, so that a wrong PIN leaves none for a store that was never made.
     let is_new = session.block_on(hsm.create_or_adopt_keys())?;
+    standbys::prepare(session)?;
     let sealer = custodians.map(|custodians| custodians.issue(None, out)).transpose()?;
 
     let key = hsms[0].key.to_string();
@@ -27,7 +28,7 @@ pub fn create(session: &Session, custodians: Option<&Appointment>, out: &dyn Out
     if sealer.is_none() {
         writeln!(out, "There is no recovery key: if the HSM is lost, so is every key.")?;
     }
-    Ok(())
+    standbys::add_to_new_store(session, out)
 }
 
 pub fn join(session: &Session, out: &dyn Output) -> Result<()> {

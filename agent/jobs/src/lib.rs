@@ -13,6 +13,7 @@ mod output;
 pub mod recover;
 pub mod rewrap;
 mod session;
+pub mod standbys;
 pub mod store;
 
 pub use output::{Meter, Output};

@@ -27,7 +27,8 @@ pub fn run(session: &Session, out: &dyn Output) -> Result<()> {
 
     let old = session.config.hsms[0].key.to_string();
     let change = Change::new(Action::Rewrap).with("from", old).with("to", &new);
-    let moving = session.keystore()?.rewrap(next, out.meter("keys"));
+    let (hsm, standbys) = (session.hsm()?, &session.serving_hsms()?[1..]);
+    let moving = session.keystore()?.rewrap(hsm, next, standbys, out.meter("keys"));
     let Rewrapped { names, versions } = (session.apply(change, moving))
         .context("the rewrap is unfinished; keep both keys, and run it again to resume")?;
     writeln!(
@@ -44,5 +45,5 @@ fn next_hsm(session: &Session) -> Result<(&Hsm, String)> {
     session.keystore()?;
     let next = (session.next_hsm()?)
         .context("name the new wrapping key under `hsm.next` in the configuration of every node")?;
-    Ok((next, session.config.hsms[1].key.to_string()))
+    Ok((next, next.key().to_string()))
 }

@@ -18,7 +18,7 @@ use tokio::runtime::{Builder, Runtime};
 pub struct Session {
     pub config: Config,
     keystore: OnceCell<Keystore>,
-    hsm: OnceCell<Hsm>,
+    hsms: Vec<OnceCell<Hsm>>,
     next_hsm: OnceCell<Hsm>,
     changes: OnceCell<ChangeLog>,
     runtime: Runtime,
@@ -27,19 +27,31 @@ pub struct Session {
 impl Session {
     pub fn new(config: &Path) -> Result<Self> {
         kesbox_keystore::secret::harden_process()?;
-        let (keystore, hsm, next_hsm, changes) = Default::default();
+        let config = Config::load(config)?;
+        let hsms = vec![OnceCell::new(); config.hsms.len()];
+        let (keystore, next_hsm, changes) = Default::default();
         // A thread of its own keeps a connection to etcd alive between calls to `block_on`.
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        Ok(Self { config: Config::load(config)?, keystore, hsm, next_hsm, changes, runtime })
+        Ok(Self { config, keystore, hsms, next_hsm, changes, runtime })
     }
 
     pub fn hsm(&self) -> Result<&Hsm> {
-        once(&self.hsm, || Ok(start_hsm(&self.config.hsms[0], &self.config.state)?))
+        self.hsm_at(0)
+    }
+
+    /// One of the configuration's `hsms`.
+    pub fn hsm_at(&self, place: usize) -> Result<&Hsm> {
+        once(&self.hsms[place], || Ok(start_hsm(&self.config.hsms[place], &self.config.state)?))
+    }
+
+    /// `hsm` and its standbys.
+    pub fn serving_hsms(&self) -> Result<Vec<Hsm>> {
+        (0..self.hsms.len()).map(|place| self.hsm_at(place).cloned()).collect()
     }
 
     /// The HSM under `hsm.next`, if the configuration has one.
     pub fn next_hsm(&self) -> Result<Option<&Hsm>> {
-        let Some(settings) = self.config.hsms.get(1) else { return Ok(None) };
+        let Some(settings) = &self.config.next_hsm else { return Ok(None) };
         once(&self.next_hsm, || Ok(start_hsm(settings, &self.config.state)?)).map(Some)
     }
 
@@ -65,7 +77,7 @@ impl Session {
     }
 
     pub(crate) fn hsms(&self) -> Result<Vec<Hsm>> {
-        Ok([self.hsm()?].into_iter().chain(self.next_hsm()?).cloned().collect())
+        Ok(self.serving_hsms()?.into_iter().chain(self.next_hsm()?.cloned()).collect())
     }
 
     /// Only for the jobs that may be the first to run on a node.

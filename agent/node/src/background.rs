@@ -78,6 +78,7 @@ pub async fn run(node: &Arc<Node>) {
         warnings,
         report_readiness(node),
         node.watch_keys(),
+        node.keystore.keep_copies(),
         node.kes_move.follow(&node.keystore),
         node.keep_saving_uses()
     );

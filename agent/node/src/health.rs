@@ -7,7 +7,7 @@ use kesbox_base::files::MIB;
 use kesbox_keystore::{KeyError, Moment, Status, StoreError};
 
 use crate::failure::{Failure, Result};
-use crate::status::{DiskStatus, Fault, Faults, HsmStatus, NodeStatus, StoreStatus};
+use crate::status::{ConfiguredHsm, DiskStatus, Fault, Faults, HsmStatus, NodeStatus, StoreStatus};
 use crate::{Node, VERSION};
 
 impl Node {
@@ -53,6 +53,8 @@ impl Node {
         let (keys, disks, acceptor) =
             (self.keystore.status(), self.disks.measure(), self.acceptor());
         let mut faults = Fault::of_storage(&keys, &disks);
+        let configured = ConfiguredHsm::all(&self.hsms.serving(), &keys);
+        faults.extend(Fault::of_hsms(&configured, &keys));
         if !self.has_room_for_changes() {
             faults.insert(Fault::NoRoomForChanges, Failure::NoRoom.to_string());
         }
@@ -67,6 +69,8 @@ impl Node {
             faults: faults.into_iter().map(|(fault, why)| (fault.name().into(), why)).collect(),
             hsm: HsmStatus {
                 fault: keys.hsm.err().map(|error| error.to_string()),
+                configured,
+                versions_missing_a_copy: keys.missing_copies,
                 rewrapping: keys.rewrapping,
                 lease_seconds: self.lease_left().as_secs(),
                 cached_keys: keys.cached_keys as u64,
@@ -92,6 +96,17 @@ impl Node {
 }
 
 impl Fault {
+    /// Those that make the loss of one more HSM worse than it should be.
+    pub fn of_hsms(configured: &[ConfiguredHsm], keys: &Status) -> Faults {
+        let lacking = (keys.missing_copies > 0).then(|| {
+            let count = keys.missing_copies;
+            format!("{count} key versions lack a copy under an HSM; servers make it when they can")
+        });
+        let shortfall = ConfiguredHsm::shortfall(configured, keys);
+        let faults = [(Self::HsmMissing, shortfall), (Self::CopiesMissing, lacking)];
+        faults.into_iter().filter_map(|(fault, why)| Some((fault, why?))).collect()
+    }
+
     /// Those of the store, the node's memory of it, and the disks.
     pub fn of_storage(keys: &Status, disks: &[DiskStatus]) -> Faults {
         let hung = |error: &&KeyError| matches!(error, KeyError::Store(StoreError::Hung(_)));

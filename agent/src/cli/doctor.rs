@@ -9,7 +9,7 @@ use kesbox_jobs::Session;
 use kesbox_keystore::Status;
 use kesbox_keystore::hsm::Worker;
 use kesbox_node::disks::Disks;
-use kesbox_node::status::Fault;
+use kesbox_node::status::{ConfiguredHsm, Fault};
 use kesbox_policy::Expected;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
@@ -109,7 +109,7 @@ fn tls(config: &Config) -> Result<Vec<Finding>> {
 }
 
 fn secrets(config: &Config) -> Result<Vec<Finding>> {
-    let pins = config.hsms.iter().filter_map(|hsm| match &hsm.worker {
+    let pins = config.hsms.iter().chain(&config.next_hsm).filter_map(|hsm| match &hsm.worker {
         Worker::Child { pin_file, .. } => Some(pin_file.clone()),
         Worker::Socket(_) => None,
     });
@@ -133,6 +133,7 @@ fn secrets(config: &Config) -> Result<Vec<Finding>> {
 fn keys(config: &Config) -> Result<Vec<Finding>> {
     let session = Session::new(&config.path)?;
     let keystore = session.keystore()?;
+    session.block_on(keystore.check_hsms());
     let latency = session.block_on(keystore.ready());
     if latency.is_ok() {
         access(&config.state, AccessFlags::W_OK).with_context(|| {
@@ -141,15 +142,17 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
         session.block_on(keystore.check_writes());
     }
     let status = Status { store: latency.clone(), ..keystore.status() };
-    let faults = Fault::of_storage(&status, &Disks::of(config).measure());
+    let mut faults = Fault::of_storage(&status, &Disks::of(config).measure());
+    let hsms = ConfiguredHsm::all(&session.serving_hsms()?, &status);
+    faults.extend(Fault::of_hsms(&hsms, &status));
     let faults =
         Vec::from_iter(faults.iter().map(|(fault, why)| format!("{}: {why}", fault.name())));
     ensure!(faults.is_empty(), faults.join("; "));
     let latency = latency?;
-    let mut findings = vec![
-        Good(format!("the HSM holds this store's wrapping key, {}", config.hsms[0].key)),
-        Good(format!("the store answers in {latency:.1?}")),
-    ];
+    let holds =
+        |hsm: &ConfiguredHsm| Good(format!("the HSM holds this store's wrapping key, {}", hsm.key));
+    let mut findings = Vec::from_iter(hsms.iter().map(holds));
+    findings.push(Good(format!("the store answers in {latency:.1?}")));
     for (applies, warning) in [
         (
             status.recovery.is_none(),
@@ -159,7 +162,10 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
             status.versions_in_no_backup > 0,
             "some key versions are in no backup; run `kesbox backup`",
         ),
-        (status.rewrapping, "a rewrap is unfinished; run `kesbox hsm rewrap` again"),
+        (
+            status.rewrapping,
+            "a rewrap is unfinished, or a removal is; run `kesbox hsm rewrap` or `hsm remove` again",
+        ),
         (
             status.format == Some(1) || status.accepts_earlier_key,
             "the store is not wholly in the newest format and under its latest key; once every \

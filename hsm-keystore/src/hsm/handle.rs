@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use tokio::runtime;
 use tokio::sync::Semaphore;
@@ -15,8 +16,9 @@ use super::link::Launcher;
 use super::operations::{self, Operation, Operations};
 use super::protocol::{Bytes, Request};
 use super::record::{Binding, MAX_RECORD_LEN};
+use super::silence::Silence;
 use super::supervisor::Supervisor;
-use super::{Canary, Capabilities, HsmError, HsmSettings, MAX_SECRET_LEN, Wrapped};
+use super::{Canary, Capabilities, HsmError, HsmSettings, KeyUri, MAX_SECRET_LEN, Wrapped};
 
 /// One wrapping key in one token. Its futures run on any runtime and may be dropped midway.
 /// The worker ends when the last clone is dropped.
@@ -41,6 +43,7 @@ struct Inner {
     sessions: Arc<Semaphore>,
     /// Checks renew the leases of warm keys, so they must not queue behind cold ones.
     check_session: Arc<Semaphore>,
+    silence: Silence,
     wraps: AtomicU64,
     unwraps: AtomicU64,
     checks: AtomicU64,
@@ -51,7 +54,17 @@ struct Inner {
     _stop: DropGuard,
 }
 
+/// Two handles are equal if one is a clone of the other.
+impl PartialEq for Hsm {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 impl Hsm {
+    /// How long a caller who has another HSM at hand waits before it asks that one too.
+    pub const PROMPT: Duration = Duration::from_secs(1);
+
     /// Starts connecting and returns at once; operations wait for the first outcome.
     ///
     /// `worker_command` gets the arguments of [`worker::run`](super::worker::run) appended.
@@ -63,7 +76,7 @@ impl Hsm {
         settings.validate()?;
         let stop = CancellationToken::new();
         #[cfg(feature = "simulation")]
-        let simulated = crate::simulation::hsm().inspect(|_| stop.cancel());
+        let simulated = crate::simulation::hsm(&settings.key).inspect(|_| stop.cancel());
         let launcher = Launcher {
             worker: settings.worker.clone(),
             command: worker_command,
@@ -80,6 +93,7 @@ impl Hsm {
             runtime,
             sessions,
             check_session: Arc::new(Semaphore::new(1)),
+            silence: Silence::default(),
             wraps: AtomicU64::new(0),
             unwraps: AtomicU64::new(0),
             checks: AtomicU64::new(0),
@@ -145,6 +159,11 @@ impl Hsm {
         *self.0.supervisor.operations.canary.lock() = Some(canary);
     }
 
+    /// Lets the token come back with another key, once the store has no use for the one it had.
+    pub fn forget_canary(&self) {
+        *self.0.supervisor.operations.canary.lock() = None;
+    }
+
     /// Opens the canary or, before there is one, wraps and unwraps a known value.
     pub async fn check(&self) -> Result<(), HsmError> {
         self.0.checks.fetch_add(1, Relaxed);
@@ -178,6 +197,20 @@ impl Hsm {
         self.0.supervisor.health()
     }
 
+    /// For how long it has had calls in flight and ended none. A hang shows here before its deadline.
+    pub fn silence(&self) -> Duration {
+        self.0.silence.length()
+    }
+
+    /// Whether it is worth asking first. It does not ask the token.
+    pub fn is_prompt(&self) -> bool {
+        self.health().is_ok() && self.silence() < Self::PROMPT
+    }
+
+    pub fn key(&self) -> &KeyUri {
+        &self.0.supervisor.operations.settings.key
+    }
+
     pub fn counters(&self) -> Counters {
         Counters {
             wraps: self.0.wraps.load(Relaxed),
@@ -207,14 +240,15 @@ impl Hsm {
     ) -> Result<Bytes, HsmError> {
         #[cfg(feature = "simulation")]
         if let Some(cable) = &self.0.simulated {
-            return super::simulated::perform(cable, operation).await;
+            return super::simulated::perform(cable, self.key(), operation).await;
         }
         // Queueing here keeps the wait for a session out of the deadline.
         let session = Arc::clone(sessions).acquire_owned().await.expect("it is never closed");
         let supervisor = Arc::clone(&self.0.supervisor);
+        let in_flight = self.0.silence.begin_call();
         // A task of its own, so that the deadline still holds when the caller has gone.
         let task = self.0.runtime.spawn(async move {
-            let _session = session;
+            let _held = (session, in_flight);
             let link = supervisor.link().await?;
             let result = supervisor.operations.perform(&link, &operation).await;
             if result.is_err() && link.is_closed() && operation.may_be_repeated() {

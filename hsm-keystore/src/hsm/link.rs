@@ -22,10 +22,10 @@ use super::error::Fault;
 use super::protocol::{self, Bytes, Reply, Request};
 use super::{HsmError, Worker, worker};
 
-/// Starts workers, or connects to the socket where systemd starts them.
 /// A worker this young is believed about a missing key, which paces their replacement.
 const FRESH: Duration = Duration::from_secs(1);
 
+/// Starts workers, or connects to the socket where systemd starts them.
 pub struct Launcher {
     pub worker: Worker,
     pub command: Vec<OsString>,

@@ -17,6 +17,7 @@ mod protocol;
 mod record;
 mod settings;
 pub mod signing_token;
+mod silence;
 #[cfg(feature = "simulation")]
 mod simulated;
 mod supervisor;

@@ -77,7 +77,7 @@ impl KeyUri {
         &self.0
     }
 
-    pub(super) fn label(&self) -> Option<&[u8]> {
+    pub(crate) fn label(&self) -> Option<&[u8]> {
         self.0.get("object")
     }
 

@@ -10,6 +10,7 @@ use super::Inner;
 use super::error::{KeyError, Result};
 use super::follow::View;
 use super::format::{Authenticator, Change, Edit, Header, Id, Record, Subject, path};
+use super::spares::SpareChanges;
 use crate::Moment;
 use crate::crypto::random;
 use crate::store::{MOST_WRITES, Transaction};
@@ -30,11 +31,12 @@ pub struct Found {
 }
 
 /// One transaction, not yet given its place in the journal.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Write {
     /// What was read to prepare it.
     unchanged: Vec<(String, Option<Vec<u8>>)>,
     pub entries: Vec<(String, Option<Vec<u8>>)>,
+    pub spares: SpareChanges,
     pub changes: Vec<Change>,
     pub given_up: Vec<Id>,
     pub new_versions: u64,
@@ -67,8 +69,15 @@ impl Write {
 
     /// Replaces what was found with a record that means the same, so caches stay as they are.
     pub fn put(&mut self, view: &View, found: &Found, record: &Record) {
-        self.unchanged.extend(path::shelves(&found.name).into_iter().zip(found.shelves.clone()));
+        self.rests_on(found);
         self.entries.extend(record.encode(&view.auth, &found.name));
+        let old = found.record.as_ref().ok().and_then(Option::as_ref);
+        self.spares.note(view, &found.name, old, record);
+    }
+
+    /// Makes the write conditional on the record being as it was found.
+    pub fn rests_on(&mut self, found: &Found) {
+        self.unchanged.extend(path::shelves(&found.name).into_iter().zip(found.shelves.clone()));
     }
 
     pub fn of_header(header: Header) -> Self {
@@ -151,11 +160,11 @@ impl Inner {
         Ok((view, found.remove(0)))
     }
 
-    /// Commits a write that was prepared under `view`. Returns false, having written nothing, if
-    /// the header or anything that the write read has changed since.
+    /// One transaction of [`Inner::commit`]. Returns false, having written nothing, if the header
+    /// or anything that the write read has changed since `view`.
     ///
     /// Taking the journal's next place is the condition that makes all writes serial.
-    pub(super) async fn commit(&self, view: &View, write: &Write) -> Result<bool> {
+    pub(super) async fn commit_once(&self, view: &View, write: &Write) -> Result<bool> {
         let attempts = Attempts::new();
         let queueing = async {
             let _place =

@@ -78,7 +78,7 @@ impl Draft<'_> {
         let (inner, name) = (&self.keystore.inner, &self.found.name);
         match inner.cache.with(name, |key| key.version(stored.info.id)).ok().flatten() {
             Some(cached) => Ok(cached.hmac.clone()),
-            None => Ok(inner.keyring.reveal(&self.view.header, name, stored).await?.hmac),
+            None => Ok(inner.reveal(&self.view, name, stored).await?.hmac),
         }
     }
 

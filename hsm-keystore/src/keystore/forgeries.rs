@@ -4,23 +4,29 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::format::{Authenticator, Subject, Tip, path};
+use super::failover::Ring;
+use super::format::{Authenticator, Header, Subject, Tip, path};
+use super::keyring::Protector;
 use super::{Backup, CacheSettings, Finding, KeyError, Keystore};
 use crate::hsm::{Hsm, HsmSettings, IvSource, Mechanism, Worker};
 use crate::simulation::Hardware;
 use crate::{EtcdSettings, StoreSettings};
 
-/// It has one key, named "key".
-async fn keystore(hardware: &Hardware, state: &TempDir) -> Keystore {
-    hardware.plug_in();
+fn simulated_hsm(label: &str, state: &TempDir) -> Hsm {
     let settings = HsmSettings {
-        key: "pkcs11:token=unused;object=unused".parse().unwrap(),
+        key: format!("pkcs11:token=unused;object={label}").parse().unwrap(),
         worker: Worker::Socket("unused".into()),
         mechanism: Mechanism::AesGcm(IvSource::Caller),
         timeout: Duration::from_secs(5),
         sessions: 1,
     };
-    let hsm = Hsm::start(settings, Vec::new(), state.path()).unwrap();
+    Hsm::start(settings, Vec::new(), state.path()).unwrap()
+}
+
+/// It has one key, named "key".
+async fn keystore(hardware: &Hardware, state: &TempDir) -> Keystore {
+    hardware.plug_in();
+    let hsm = simulated_hsm("unused", state);
     let etcd = EtcdSettings { endpoints: Vec::new(), prefix: String::new(), tls: None };
     let (store, hour) = (StoreSettings::Etcd(etcd), Duration::from_secs(3600));
     Keystore::init(&store, &hsm, None, state.path()).await.unwrap();
@@ -32,7 +38,7 @@ async fn keystore(hardware: &Hardware, state: &TempDir) -> Keystore {
 
 async fn replace_store_key(keystore: &Keystore) {
     let view = keystore.inner.sync().await.unwrap();
-    let protector = keystore.inner.keyring.protector(&view.header).await.unwrap();
+    let protector = keystore.inner.keyring.protector(&view).await.unwrap();
     let write = keystore.with_new_key(&view, view.header.successor(), &protector).await.unwrap();
     assert!(keystore.inner.commit(&view, &write).await.unwrap());
     keystore.upgrade(|_| {}).await.unwrap();
@@ -80,4 +86,26 @@ async fn a_record_under_a_replaced_store_key_mends_only_if_its_edit_is_as_old() 
         assert!(!keystore.mend(&finding, Some(&forged), &[]).await.unwrap());
     }
     assert!(keystore.mend(&finding, Some(&earlier), &[]).await.unwrap());
+}
+
+#[tokio::test]
+async fn an_hsm_is_used_only_if_it_unwraps_the_store_key_that_vouches_for_the_header() {
+    let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
+    let keystore = keystore(&hardware, &state).await;
+    let (keyring, view) = (&keystore.inner.keyring, keystore.inner.sync().await.unwrap());
+    let (real, stranger) = (keyring.paths()[0].hsm.clone(), simulated_hsm("stranger", &state));
+    keyring.replace(vec![stranger.clone(), real]);
+    // The store's ID and epoch, with a key that is not the store's.
+    let first = Header { epoch: None, ..view.header.clone() };
+    let guess = Authenticator::of(&first, &[7; 32]).unwrap().successor();
+    let (_, own) = Protector::adopt(&stranger, None, &guess).await.unwrap();
+    let wrappings = vec![view.header.wrapping.clone(), own.clone()];
+    let ring = |auth| Ring { paths: keyring.paths(), wrappings: wrappings.clone(), auth };
+
+    // It opens a canary, and is shown nothing for that.
+    let wraps = stranger.counters().wraps;
+    assert!(ring(view.auth.clone()).wrap_under(own.id, b"secret", b"").await.is_err());
+    assert_eq!(stranger.counters().wraps, wraps);
+    // Under a header of the forger's own, the real HSM opens nothing.
+    assert!(ring(guess.into()).key_in(&keyring.paths()[1]).await.is_err());
 }

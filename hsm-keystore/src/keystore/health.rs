@@ -4,6 +4,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -13,7 +14,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::cache::CacheSettings;
 use super::error::{KeyError, Result};
-use super::format::path;
+use super::format::{Id, path};
+use super::hsm_checks::HsmReport;
 use super::{Inner, Keystore};
 use crate::hsm::HsmError;
 use crate::recovery::RecoveryInfo;
@@ -38,7 +40,14 @@ pub struct Status {
     pub writes: Result<()>,
     /// Whether the node can write down what it has seen of the store.
     pub seen: Result<()>,
+    /// Whether any HSM works that holds a wrapping key in force.
     pub hsm: Result<()>,
+    /// For each HSM, in the order in which they were given.
+    pub hsms: Vec<HsmReport>,
+    /// The wrapping keys that every version is to be under.
+    pub wrapping_keys: Vec<Id>,
+    /// Versions that are not under all of them, as far as [`Keystore::keep_copies`] has counted.
+    pub missing_copies: u64,
     pub went_back: bool,
     /// How long warm keys would still be served if no check passed from now on.
     pub lease_left: Duration,
@@ -95,6 +104,9 @@ impl Keystore {
             writes: health.writes.result.clone(),
             seen: health.seen.result.clone(),
             hsm: health.hsm.result.clone(),
+            hsms: view.map(|view| self.inner.hsm_reports(view).0).unwrap_or_default(),
+            wrapping_keys: view.map(|view| view.header.ids_in_force()).unwrap_or_default(),
+            missing_copies: self.inner.missing_copies.load(Relaxed),
             went_back: view.is_some_and(|view| view.tip.is_err()),
             lease_left: health.lease_left(),
             cached_keys: self.inner.cache.len(),
@@ -156,7 +168,7 @@ pub(super) async fn start(inner: &Arc<Inner>) -> Result<DropGuard> {
     match &first {
         Ok(_) => {
             inner.check_store().await.ok();
-            inner.check_hsm().await;
+            inner.first_hsm_check().await;
         }
         Err(error) if error.is_outage() => {
             inner.record_store_check(began, &first).ok();
@@ -206,10 +218,7 @@ impl Inner {
         loop {
             let pause = self.health.lock().pause();
             sleep(pause).await;
-            let is_due = self.health.lock().is_hsm_check_due();
-            if is_due || self.keyring.has_met_a_fault() {
-                self.check_hsm().await;
-            }
+            self.start_due_hsm_checks();
         }
     }
 
@@ -307,16 +316,6 @@ impl Inner {
         }
         result
     }
-
-    async fn check_hsm(&self) {
-        let Some(view) = self.view.load_full() else { return };
-        let began = Moment::now();
-        let result = match self.keyring.holder_of(&view.header.wrapping).await {
-            Ok(hsm) => hsm.check().await.map_err(KeyError::from),
-            Err(error) => Err(error),
-        };
-        self.health.lock().hsm.record("the HSM", began, result);
-    }
 }
 
 impl Health {
@@ -346,9 +345,17 @@ impl Health {
     }
 
     /// Each check is an entry in some HSMs' short logs, and an item on others' bills.
-    fn is_hsm_check_due(&self) -> bool {
-        let interval = (self.cache.lease() / 10).min(LONGEST_HSM_INTERVAL);
-        self.hsm.result.is_err() || self.hsm.passed.is_none_or(|at| at.elapsed() >= interval)
+    pub fn hsm_interval(&self) -> Duration {
+        (self.cache.lease() / 10).min(LONGEST_HSM_INTERVAL)
+    }
+
+    /// Whether no HSM is known to work.
+    pub fn is_hsm_failing(&self) -> bool {
+        self.hsm.result.is_err()
+    }
+
+    pub fn record_hsm_check(&mut self, began: Moment, result: Result<()>) {
+        self.hsm.record("the HSM", began, result);
     }
 
     fn pause(&self) -> Duration {

@@ -1,56 +1,65 @@
-//! The configured HSMs, each matched to the wrapping key that it holds.
+//! The configured HSMs, and wrapping a secret under each of the store's wrapping keys.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
-use zeroize::Zeroizing;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use super::error::{KeyError, Result};
+use super::failover::{HsmPath, Ring, first_answer, refused};
+use super::follow::View;
 use super::format::{
     Authenticator, Blob, Header, Id, Protection, Recovery, StoredVersion, Wrapping,
 };
 use super::key::Version;
-use crate::hsm::{Hsm, HsmError};
-use crate::recovery::Sealer;
+use crate::hsm::{Hsm, Wrapped};
+use crate::recovery::{RecoveryInfo, Sealer};
 
 /// HSM calls in flight for one job, which leaves sessions free for other keys.
 const CALLS_AT_ONCE: usize = 4;
 
 pub struct Keyring {
-    handles: Mutex<Arc<Handles>>,
+    /// In the order of preference.
+    paths: Mutex<Vec<Arc<HsmPath>>>,
     sealer: Mutex<Option<Sealer>>,
     unwraps: AtomicU64,
 }
 
-struct Handles {
-    all: Vec<Hsm>,
-    matched: Mutex<HashMap<Id, Hsm>>,
-}
-
 /// Wraps and seals secrets the way that one header prescribes.
 pub struct Protector {
-    hsm: Hsm,
-    wrapping: Id,
+    ring: Ring,
+    in_force: Vec<Id>,
     sealer: Option<Sealer>,
 }
 
 impl Keyring {
     pub fn new(hsms: Vec<Hsm>) -> Self {
-        Self { handles: Handles::new(hsms).into(), sealer: None.into(), unwraps: 0.into() }
+        let paths = Vec::from_iter(hsms.into_iter().map(HsmPath::new));
+        Self { paths: paths.into(), sealer: None.into(), unwraps: 0.into() }
     }
 
     pub fn replace(&self, hsms: Vec<Hsm>) {
-        *self.handles.lock() = Handles::new(hsms);
+        let paths = hsms.iter().map(|hsm| self.path_of(hsm)).collect();
+        *self.paths.lock() = paths;
     }
 
-    /// Whether an HSM in use is down, going by its latest call. It asks none of them.
-    pub fn has_met_a_fault(&self) -> bool {
-        let handles = self.handles.lock().clone();
-        let matched = handles.matched.lock();
-        matched.is_empty() || matched.values().any(|hsm| hsm.health().is_err())
+    pub fn paths(&self) -> Vec<Arc<HsmPath>> {
+        self.paths.lock().clone()
+    }
+
+    /// With what is known of that HSM, if it is among this keyring's.
+    pub fn path_of(&self, hsm: &Hsm) -> Arc<HsmPath> {
+        let known = self.paths().into_iter().find(|path| path.hsm == *hsm);
+        known.unwrap_or_else(|| HsmPath::new(hsm.clone()))
+    }
+
+    pub fn ring(&self, view: &View) -> Ring {
+        let wrappings = view.header.wrappings().cloned().collect();
+        Ring { paths: self.paths(), wrappings, auth: view.auth.clone() }
     }
 
     /// How many key versions have been unwrapped.
@@ -58,90 +67,48 @@ impl Keyring {
         self.unwraps.load(Relaxed)
     }
 
+    pub fn count_unwrap(&self) {
+        self.unwraps.fetch_add(1, Relaxed);
+    }
+
     /// Unwraps the store key with whichever wrapping key of an unchecked header is at hand.
     pub async fn unlock(&self, header: &Header) -> Result<Authenticator> {
-        let open = async |wrapping: &Wrapping| {
-            let hsm = self.holder_of(wrapping).await?;
-            let binding = header.store.store_key_binding(header.epoch());
-            let key = hsm.unwrap(&wrapping.store_key, &binding).await;
-            Authenticator::of(header, &key.map_err(refused("the store's header".into()))?)
-        };
-        match (open(&header.wrapping).await, &header.previous) {
-            (Err(error), Some(previous)) => open(previous).await.map_err(|_| error),
-            (result, _) => result,
-        }
+        let wrappings = &Vec::from_iter(header.wrappings().cloned());
+        let binding = &header.store.store_key_binding(header.epoch());
+        first_answer(self.paths(), |path| async move {
+            let proof = path.prove(wrappings, binding).await?;
+            proof.map(|proof| Authenticator::of(header, proof.store_key.expose())).transpose()
+        })
+        .await
     }
 
-    pub async fn holder_of(&self, wrapping: &Wrapping) -> Result<Hsm> {
-        let handles = self.handles.lock().clone();
-        if let Some(hsm) = handles.matched.lock().get(&wrapping.id) {
-            return Ok(hsm.clone());
-        }
-        let mut failure = None;
-        for hsm in &handles.all {
-            match hsm.opens(&wrapping.canary).await {
-                Ok(true) => {
-                    hsm.set_canary(wrapping.canary.clone());
-                    handles.matched.lock().insert(wrapping.id, hsm.clone());
-                    return Ok(hsm.clone());
-                }
-                Ok(false) => {}
-                Err(error) => failure = failure.or(Some(error.into())),
-            }
-        }
-        Err(failure.unwrap_or_else(|| {
-            KeyError::Setup(
-                "the configured HSM does not hold this store's wrapping key; check that `hsm` names \
-                 the token and key that belong to this store, and that `hsm.next` names the new \
-                 key if a rewrap has begun"
-                    .into(),
-            )
-        }))
-    }
-
-    pub async fn protector(&self, header: &Header) -> Result<Protector> {
-        let hsm = self.holder_of(&header.wrapping).await?;
+    pub async fn protector(&self, view: &View) -> Result<Protector> {
+        let (ring, header) = (self.ring(view), &view.header);
         let sealer = match &header.recovery {
-            Some(recovery) => Some(self.sealer(&hsm, header.store, recovery).await?),
+            Some(recovery) => Some(self.sealer(&ring, header, &recovery.info).await?),
             None => None,
         };
-        Ok(Protector { hsm, wrapping: header.wrapping.id, sealer })
+        Ok(Protector { ring, in_force: header.ids_in_force(), sealer })
     }
 
-    pub async fn reveal(
-        &self,
-        header: &Header,
-        name: &str,
-        version: &StoredVersion,
-    ) -> Result<Version> {
-        let StoredVersion { info, secret } = version;
-        let which = format!("version {} of key {name:?}", info.number);
-        let Some(wrapping) = header.wrappings().find(|known| known.id == secret.wrapping) else {
-            return Err(KeyError::Damaged(format!("{which} needs a retired wrapping key")));
-        };
-        let hsm = self.holder_of(wrapping).await?;
-        let bytes = hsm.unwrap(&secret.wrapped, &info.binding(header.store, name)).await;
-        let version = Version::from_secret(info, &bytes.map_err(refused(which))?);
-        self.unwraps.fetch_add(1, Relaxed);
-        version
-    }
-
-    async fn sealer(&self, hsm: &Hsm, store: Id, recovery: &Recovery) -> Result<Sealer> {
-        if let Some(known) = self.sealer.lock().as_ref().filter(|s| *s.info() == recovery.info) {
+    async fn sealer(&self, ring: &Ring, header: &Header, info: &RecoveryInfo) -> Result<Sealer> {
+        if let Some(known) = self.sealer.lock().as_ref().filter(|known| known.info() == info) {
             return Ok(known.clone());
         }
-        let binding = store.binding(Header::SEALING_SECRET);
-        let secret: Zeroizing<_> = (hsm.unwrap(&recovery.sealing_secret, &binding).await)
-            .map_err(refused("the store's recovery key".into()))?;
-        let sealer = Sealer::new(recovery.info.clone(), &secret)
+        let (in_force, binding) =
+            (&header.in_force(), &header.store.binding(Header::SEALING_SECRET));
+        let secret = first_answer(self.paths(), |path| async move {
+            let id = ring.key_in(&path).await?;
+            let own = in_force.iter().find(|wrapping| Some(wrapping.id) == id);
+            let Some(wrapped) = own.and_then(|own| own.sealing_secret.as_ref()) else {
+                return Ok(None);
+            };
+            let secret = path.hsm.unwrap(wrapped, binding).await;
+            secret.map(Some).map_err(refused("the store's recovery key"))
+        });
+        let sealer = Sealer::new(info.clone(), &secret.await?)
             .map_err(|error| KeyError::Damaged(error.to_string()))?;
         Ok(self.sealer.lock().insert(sealer).clone())
-    }
-}
-
-impl Handles {
-    fn new(all: Vec<Hsm>) -> Arc<Self> {
-        Arc::new(Self { all, matched: Mutex::default() })
     }
 }
 
@@ -156,52 +123,99 @@ impl Protector {
         hsm.set_canary(canary.clone());
         let store_key =
             hsm.wrap(auth.expose(), &auth.store().store_key_binding(auth.epoch())).await?;
-        let wrapping = Wrapping { id: Id::random(), canary, store_key };
-        Ok((Self { hsm: hsm.clone(), wrapping: wrapping.id, sealer }, wrapping))
+        let wrapping = Wrapping { id: Id::random(), canary, store_key, sealing_secret: None };
+        let (paths, wrappings) = (vec![HsmPath::new(hsm.clone())], vec![wrapping.clone()]);
+        let ring = Ring { paths, wrappings, auth: auth.clone().into() };
+        Ok((Self { ring, in_force: vec![wrapping.id], sealer }, wrapping))
     }
 
-    /// The same recovery key with another wrapping key.
-    pub fn with_wrapping(self, hsm: &Hsm, wrapping: Id) -> Self {
-        Self { hsm: hsm.clone(), wrapping, ..self }
-    }
-
-    /// The same wrapping key with another recovery key.
+    /// The same wrapping keys with another recovery key.
     pub fn with_sealer(self, sealer: &Sealer) -> Self {
         Self { sealer: Some(sealer.clone()), ..self }
+    }
+
+    /// Describes the key in `hsm` as one in force. It is the key on its way out, or a new one.
+    pub async fn admit(&self, hsm: &Hsm, returning: Option<Wrapping>) -> Result<Wrapping> {
+        let auth = &self.ring.auth;
+        let mut wrapping = match returning {
+            Some(wrapping) => wrapping,
+            None => Self::adopt(hsm, None, auth).await?.1,
+        };
+        if let Some(sealer) = &self.sealer {
+            let binding = auth.store().binding(Header::SEALING_SECRET);
+            wrapping.sealing_secret = Some(hsm.wrap(sealer.expose(), &binding).await?);
+        }
+        Ok(wrapping)
     }
 
     /// The header's description of the recovery key.
     pub async fn recovery(&self, auth: &Authenticator) -> Result<Option<Recovery>> {
         let Some(sealer) = &self.sealer else { return Ok(None) };
-        let binding = |purpose| auth.store().binding(purpose);
         Ok(Some(Recovery {
             info: sealer.info().clone(),
-            sealing_secret: self
-                .hsm
-                .wrap(sealer.expose(), &binding(Header::SEALING_SECRET))
-                .await?,
+            sealing_secret: self.sealing_secret(self.in_force[0], sealer).await?,
             sealed_store_key: Blob(
                 sealer.seal(auth.expose(), &auth.store().store_key_binding(auth.epoch())),
             ),
         }))
     }
 
-    /// The HSM handle unwraps and compares what it has wrapped before it returns.
+    /// Writes this recovery key and `auth`'s store key into a header that has the same wrapping
+    /// keys in force. It needs every one of them, or that one could no longer open the store.
+    pub async fn describe(&self, header: &mut Header, auth: &Authenticator) -> Result<()> {
+        let binding = header.store.store_key_binding(auth.epoch());
+        let Header { wrapping, standbys, previous, .. } = header;
+        for own in [wrapping].into_iter().chain(standbys).chain(previous) {
+            own.store_key = self.ring.wrap_under(own.id, auth.expose(), &binding).await?;
+        }
+        if let Some(sealer) = &self.sealer {
+            for standby in &mut header.standbys {
+                standby.sealing_secret = Some(self.sealing_secret(standby.id, sealer).await?);
+            }
+        }
+        header.recovery = self.recovery(auth).await?;
+        Ok(())
+    }
+
+    /// Wraps under every key in force that is within reach, and fails only if none is. Each HSM
+    /// handle unwraps and compares what it has wrapped before it returns.
     pub async fn protect(&self, store: Id, name: &str, version: &Version) -> Result<StoredVersion> {
-        let (secret, binding) = (version.secret(), version.info.binding(store, name));
-        let protection = Protection {
-            wrapping: self.wrapping,
-            wrapped: self.hsm.wrap(&secret, &binding).await?,
-            seal: self.sealer.as_ref().map(|sealer| Blob(sealer.seal(&secret, &binding))),
-        };
-        Ok(StoredVersion { info: version.info.clone(), secret: protection })
+        let (secret, binding) = (&version.secret(), &version.info.binding(store, name));
+        let has_one = &CancellationToken::new();
+        let attempts = self.in_force.iter().copied().map(|id| async move {
+            let given_up = async {
+                sleep(self.ring.patience_for(id)).await;
+                has_one.cancelled().await;
+            };
+            tokio::select! {
+                biased;
+                wrapped = self.ring.wrap_under(id, secret, binding) => {
+                    Some(wrapped.inspect(|_| has_one.cancel()).map(|wrapped| (id, wrapped)))
+                }
+                () = given_up => None,
+            }
+        });
+        let mut results = Vec::from_iter(join_all(attempts).await.into_iter().flatten());
+        // The record gets that of the HSM which is asked first, as that spares a cold key a read.
+        let place = |id| self.ring.paths.iter().position(|path| path.known_key() == Some(id));
+        results.sort_by_cached_key(|it| (it.is_err(), it.as_ref().ok().map(|(id, _)| place(*id))));
+        let (wrapping, wrapped) = results.remove(0)?;
+        let seal = self.sealer.as_ref().map(|sealer| Blob(sealer.seal(secret, binding)));
+        let new_copies = results.into_iter().flatten().collect();
+        let secret = Protection { wrapping, wrapped, seal, new_copies };
+        Ok(StoredVersion { info: version.info.clone(), secret })
     }
 
     /// Whether a secret needs neither an earlier wrapping key nor an earlier recovery key.
     pub fn is_current(&self, secret: &Protection) -> bool {
         let is_sealed_by =
             |sealer: &Sealer| secret.seal.as_ref().is_some_and(|seal| sealer.is_current(&seal.0));
-        secret.wrapping == self.wrapping && self.sealer.as_ref().is_none_or(is_sealed_by)
+        self.in_force.contains(&secret.wrapping) && self.sealer.as_ref().is_none_or(is_sealed_by)
+    }
+
+    async fn sealing_secret(&self, under: Id, sealer: &Sealer) -> Result<Wrapped> {
+        let binding = self.ring.auth.store().binding(Header::SEALING_SECRET);
+        self.ring.wrap_under(under, sealer.expose(), &binding).await
     }
 }
 
@@ -213,12 +227,4 @@ pub async fn overlapped<T>(jobs: Vec<impl Future<Output = Result<T>>>) -> Result
         results.push(result?);
     }
     Ok(results)
-}
-
-/// An HSM that works and still refuses a secret has been given a damaged one.
-fn refused(what: String) -> impl FnOnce(HsmError) -> KeyError {
-    move |error| match error {
-        HsmError::RecordRefused => KeyError::Damaged(format!("the HSM does not open {what}")),
-        other => other.into(),
-    }
 }

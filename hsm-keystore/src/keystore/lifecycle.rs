@@ -220,7 +220,7 @@ impl Keystore {
         name: &str,
         version: &Version,
     ) -> Result<StoredVersion> {
-        let protector = self.inner.keyring.protector(&view.header).await?;
+        let protector = self.inner.keyring.protector(view).await?;
         protector.protect(view.header.store, name, version).await
     }
 

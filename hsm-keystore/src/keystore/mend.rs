@@ -117,9 +117,9 @@ impl Keystore {
     /// A backup may be from before there were custodians, or from before the present ones. Returns
     /// false if a version stays as it is because the HSM does not open it.
     async fn seal_afresh(&self, view: &View, name: &str, record: &mut Record) -> Result<bool> {
-        let (keyring, header, mut is_whole) = (&self.inner.keyring, &view.header, true);
+        let (header, mut is_whole) = (&view.header, true);
         for stored in record.versions.iter_mut().filter(|it| !header.is_sealed(&it.secret)) {
-            match keyring.reveal(header, name, stored).await {
+            match self.inner.reveal(view, name, stored).await {
                 Err(KeyError::Damaged(_)) => is_whole = false,
                 version => *stored = self.protect(view, name, &version?).await?,
             }

@@ -52,7 +52,7 @@ impl Keystore {
         let names: Vec<_> = keys.iter().map(|(name, _)| name.clone()).collect();
         let (view, found) = self.inner.find_all(&names).await?;
         view.tip()?;
-        let protector = self.inner.keyring.protector(&view.header).await?;
+        let protector = self.inner.keyring.protector(&view).await?;
         let (view, protector) = (&*view, &protector);
         let jobs = found.iter().zip(keys).map(|(found, (_, version))| async move {
             match self.prepare_key(view, protector, found, version).await {
@@ -128,7 +128,7 @@ impl Keystore {
             view.auth.fingerprints(&wanted.secret()).any(|it| record.migrated.contains(&it));
         let mut outcome = if was_migrated { Moved::PresentButDeleted } else { Moved::Different };
         for stored in &record.versions {
-            let have = self.inner.keyring.reveal(&view.header, name, stored).await?;
+            let have = self.inner.reveal(view, name, stored).await?;
             if have.master == wanted.master && have.hmac == wanted.hmac {
                 if stored.info.deleted.is_none() {
                     return Ok(Moved::Present);

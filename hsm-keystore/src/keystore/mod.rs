@@ -12,12 +12,16 @@ mod documents;
 mod draft;
 mod edits;
 mod error;
+mod failover;
+mod fill;
 mod follow;
 #[cfg(all(test, feature = "simulation"))]
 mod forgeries;
 mod format;
 mod health;
 mod history;
+mod hsm_checks;
+mod hsm_set;
 mod key;
 mod keyring;
 mod lifecycle;
@@ -31,6 +35,7 @@ mod restore;
 mod rewrap;
 mod seen;
 mod setup;
+mod spares;
 mod store_key;
 mod survey;
 mod take_over;
@@ -38,7 +43,7 @@ mod unseal;
 mod usage;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arc_swap::ArcSwapOption;
 use tokio::runtime::Handle;
@@ -52,8 +57,11 @@ pub use cache::CacheSettings;
 pub use documents::{Document, LARGEST_DOCUMENT};
 pub use error::KeyError;
 pub use follow::Confirmation;
-pub use format::{Deletion, Edit, Id as VersionId, KeyInfo, NEWEST_FORMAT, Subject, VersionInfo};
+pub use format::{
+    Deletion, Edit, Id as VersionId, KeyInfo, MOST_HSMS, NEWEST_FORMAT, Subject, VersionInfo,
+};
 pub use health::{Counters, Status};
+pub use hsm_checks::HsmReport;
 pub use key::{Key, Opener, Version};
 pub use lost_header::LostHeader;
 pub use migrate::Moved;
@@ -82,6 +90,8 @@ struct Inner {
     store: Store,
     seen: seen::SeenLog,
     keyring: Keyring,
+    /// Versions that lack a copy under one of the wrapping keys.
+    missing_copies: AtomicU64,
     cache: Arc<Cache>,
     usage: usage::Usage,
     runtime: Handle,
@@ -213,7 +223,7 @@ impl Inner {
             async move {
                 let (view, found) = inner.find(&name).await?;
                 let record = found.record?.ok_or(KeyError::NotFound)?;
-                inner.unwrap_key(&view.header, &name, &record, cached).await
+                inner.unwrap_key(&view, &name, &record, cached).await
             }
         })
     }
@@ -221,7 +231,7 @@ impl Inner {
     /// Unwraps the live versions that `cached` does not have already.
     async fn unwrap_key(
         &self,
-        header: &format::Header,
+        view: &follow::View,
         name: &str,
         record: &format::Record,
         cached: Option<Arc<Key>>,
@@ -235,7 +245,7 @@ impl Inner {
             async move {
                 let version = match known {
                     Some(version) => version,
-                    None => self.keyring.reveal(header, name, stored).await?.into(),
+                    None => self.reveal(view, name, stored).await?.into(),
                 };
                 Ok(key::Live { version, last_use: self.usage.of(name, stored.info.id) })
             }

@@ -13,7 +13,6 @@ use super::error::{KeyError, Result};
 use super::follow::View;
 use super::format::{Action, Change, Edit, Id, Protection, Subject, path};
 use super::keyring::{Protector, overlapped};
-use crate::hsm::Hsm;
 use crate::recovery::{RecoveryInfo, Sealer};
 use crate::store::MOST_BYTES;
 
@@ -42,57 +41,6 @@ struct Pass {
 }
 
 impl Keystore {
-    /// Moves the store to the wrapping key in `next`, which must be among this keystore's HSMs.
-    /// It resumes an unfinished move to that key, and reverses an unfinished move away from it.
-    pub async fn rewrap(&self, next: &Hsm, progress: impl Fn(Progress)) -> Result<Rewrapped> {
-        let attempts = Attempts::new();
-        let target = loop {
-            let view = self.inner.sync().await?;
-            if next.opens(&view.header.wrapping.canary).await? {
-                break view.header.wrapping.id;
-            }
-            if view.header.previous.is_none() {
-                view.require_format_2("a rewrap")?;
-            }
-            let old = self.inner.keyring.protector(&view.header).await?;
-            let wrapping = match &view.header.previous {
-                None => Protector::adopt(next, None, &view.auth).await?.1,
-                Some(previous) if next.opens(&previous.canary).await? => previous.clone(),
-                Some(_) => return Err(another_move()),
-            };
-            let mut header = view.header.successor();
-            header.recovery = old.with_wrapping(next, wrapping.id).recovery(&view.auth).await?;
-            header.previous = Some(std::mem::replace(&mut header.wrapping, wrapping));
-            let target = header.wrapping.id;
-            if self.inner.commit(&view, &Write::of_header(header).outdating_backups()).await? {
-                break target;
-            }
-            attempts.again()?;
-        };
-
-        let mut moved = Rewrapped::default();
-        loop {
-            let view = self.rewrap_all(&mut moved, &progress).await?;
-            if view.header.wrapping.id != target {
-                return Err(another_move());
-            }
-            let mut header = view.header.successor();
-            if header.previous.take().is_none() {
-                return Ok(moved);
-            }
-            // Only now, since until now the store key had to be under the old HSM too. In format 1
-            // this ends a move that the first release began, and the upgrade replaces the key.
-            let write = match view.auth.format() {
-                1 => Write::of_header(header),
-                _ => {
-                    let protector = self.inner.keyring.protector(&view.header).await?;
-                    self.with_new_key(&view, header, &protector).await?
-                }
-            };
-            self.inner.commit(&view, &write.outdating_backups()).await?;
-        }
-    }
-
     /// Makes `sealer` the store's recovery key in place of `old`, and seals every version to it.
     /// It can be repeated.
     pub async fn reseal(
@@ -112,7 +60,7 @@ impl Keystore {
             if now != old {
                 return Err(KeyError::Setup("someone else has just changed the custodians".into()));
             }
-            let protector = self.inner.keyring.protector(&view.header).await?.with_sealer(sealer);
+            let protector = self.inner.keyring.protector(&view).await?.with_sealer(sealer);
             let mut header = view.header.successor();
             let edit = Edit::after(header.custodians.as_ref(), Action::Written);
             header.custodians = Some(edit);
@@ -120,7 +68,7 @@ impl Keystore {
                 view.require_format_2("a change of custodians")?;
                 self.with_new_key(&view, header, &protector).await?
             } else {
-                header.recovery = protector.recovery(&view.auth).await?;
+                protector.describe(&mut header, &view.auth).await?;
                 Write::of_header(header)
             };
             let mut write = write.outdating_backups();
@@ -213,7 +161,7 @@ impl Keystore {
                 size <= MOST_BYTES / 4
             });
             batch.truncate(fitting.count().max(1));
-            let protector = self.inner.keyring.protector(&view.header).await?;
+            let protector = self.inner.keyring.protector(&view).await?;
             self.prepare(&view, &protector, &batch, &mut prepared).await?;
 
             let (mut write, mut faults, mut versions) = (Write::default(), Vec::new(), 0);
@@ -248,7 +196,7 @@ impl Keystore {
                     continue;
                 }
                 jobs.push(async move {
-                    let secret = match self.inner.keyring.reveal(&view.header, name, stored).await {
+                    let secret = match self.inner.reveal(view, name, stored).await {
                         Err(fault @ KeyError::Damaged(_)) => Err(fault),
                         version => {
                             Ok(protector.protect(view.header.store, name, &version?).await?.secret)
@@ -285,11 +233,4 @@ fn move_record(
         write.put(view, found, &record);
     }
     (moved, fault)
-}
-
-fn another_move() -> KeyError {
-    KeyError::Setup(
-        "a rewrap to another key is unfinished; set `hsm.next` to that key and finish it first"
-            .into(),
-    )
 }

@@ -35,7 +35,7 @@ impl Keystore {
             if view.auth.format() == NEWEST_FORMAT {
                 break;
             }
-            let protector = self.inner.keyring.protector(&view.header).await?;
+            let protector = self.inner.keyring.protector(&view).await?;
             let write = self.with_new_key(&view, view.header.successor(), &protector).await?;
             if self.inner.commit(&view, &write).await? {
                 break;
@@ -56,12 +56,7 @@ impl Keystore {
         protector: &Protector,
     ) -> Result<Write> {
         let auth = view.auth.successor();
-        let binding = header.store.store_key_binding(auth.epoch());
-        for wrapping in [&mut header.wrapping].into_iter().chain(&mut header.previous) {
-            let hsm = self.inner.keyring.holder_of(wrapping).await?;
-            wrapping.store_key = hsm.wrap(auth.expose(), &binding).await?;
-        }
-        header.recovery = protector.recovery(&auth).await?;
+        protector.describe(&mut header, &auth).await?;
         header.epoch = Some(auth.describe());
         let mut write = Write::of_header(header);
         write.new_key = Some(auth);

@@ -89,7 +89,7 @@ impl Keystore {
                 view.auth.fingerprints(&wanted.secret()).any(|it| record.migrated.contains(&it));
             let label = wanted.info.vault_label();
             for stored in record.versions.iter().filter(|it| it.info.vault_label() == label) {
-                let have = self.inner.keyring.reveal(&view.header, &found.name, stored).await?;
+                let have = self.inner.reveal(view, &found.name, stored).await?;
                 let is_same = (&have.master, &have.hmac, have.info.vault)
                     == (&wanted.master, &wanted.hmac, wanted.info.vault);
                 let is_live = stored.info.deleted.is_none();

@@ -116,8 +116,14 @@ impl Unsealed<'_> {
         let (protector, wrapping) = Protector::adopt(hsm, Some(sealer.clone()), auth).await?;
         let recovery = protector.recovery(auth).await?;
         let epoch = Some(auth.describe());
-        let header =
-            Header { wrapping, previous: None, recovery, epoch, ..self.header.successor() };
+        let header = Header {
+            wrapping,
+            standbys: Vec::new(),
+            previous: None,
+            recovery,
+            epoch,
+            ..self.header.successor()
+        };
 
         let (mut names, mut done, entries) = (self.names(), 0, &self.backup.entries);
         // Each batch's changes get a journal entry of their own, which bounds its size.

@@ -1,24 +1,17 @@
 //! NSS's soft token, and imitations of what other vendors' sources show their libraries to do.
 
 use std::fs;
-use std::path::Path;
 
-use kesbox_harness::{Call, Gcm, Run, Token, tool};
+use kesbox_harness::{Call, Gcm, NssToken, Token};
 use kesbox_keystore::hsm::{HsmError, Mechanism, Worker};
 
 use crate::rig::{Rig, SECRET, assert_says, check_until};
 
 #[tokio::test]
 async fn nss_wraps_with_rsa_and_takes_the_oid_for_ed25519() {
-    let mut rig = Rig::new();
-    let (folder, pin_file) = (format!("sql:{}", rig.state.path().display()), rig.token.pin_file());
-    let mut certutil = tool("certutil");
-    certutil.args(["-N", "-d", &folder, "-f"]).arg(&pin_file).succeeds();
-    let prefix = Path::new(certutil.get_program()).ancestors().nth(2).unwrap();
-    let env = [("NSS_LIB_PARAMS".into(), format!("configdir='{folder}'"))].into();
-    rig.settings.worker =
-        Worker::Child { module: prefix.join("lib/libsoftokn3.so"), pin_file, env };
-    let uri = |label| format!("pkcs11:token=NSS%20Certificate%20DB;object={label}");
+    let (mut rig, nss, uri) = (Rig::new(), NssToken::create(), NssToken::uri);
+    let (module, pin_file) = (NssToken::module(), nss.pin_file());
+    rig.settings.worker = Worker::Child { module, pin_file, env: [nss.variable()].into() };
 
     let aes = rig.start_on(&uri("aes"));
     let capabilities = aes.capabilities().await.unwrap();

@@ -13,6 +13,7 @@ mod records;
 mod rewrap;
 mod scale;
 mod sharing;
+mod standbys;
 mod upgrade;
 mod versions;
 mod went_back;

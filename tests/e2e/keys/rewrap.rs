@@ -11,13 +11,13 @@ use super::*;
 const REWRAP: &[&str] = &["hsm", "rewrap"];
 
 /// Reloads a node, and waits until it has as many HSM workers as the configuration asks for.
-fn reload(node: &Node, workers: usize) {
+pub(super) fn reload(node: &Node, workers: usize) {
     node.signal(Signal::SIGHUP);
     eventually("the node has its workers", || node.worker_pids().len() == workers);
 }
 
 /// Creates keys and rotates one, and collects a sample of each version.
-fn keep_creating(node: &Node, samples: &Arc<Mutex<Vec<Sample>>>) -> Load {
+pub(super) fn keep_creating(node: &Node, samples: &Arc<Mutex<Vec<Sample>>>) -> Load {
     let (client, samples, count) = (node.root_client(), samples.clone(), AtomicUsize::new(0));
     client.create_key("rotating");
     Load::start(move || {
@@ -32,7 +32,7 @@ fn keep_creating(node: &Node, samples: &Arc<Mutex<Vec<Sample>>>) -> Load {
     })
 }
 
-fn migrated(node: &Node, count: usize) -> Vec<Sample> {
+pub(super) fn migrated(node: &Node, count: usize) -> Vec<Sample> {
     let kes = Kes::empty();
     let samples = (0..count).map(|n| Sample::of_kes_key(&kes, &format!("old-{n}"))).collect();
     kes.migrate_to(node).succeeds();

@@ -8,6 +8,7 @@ mod rebuild;
 mod refusals;
 mod resumes;
 mod seals;
+mod standbys;
 mod store_key;
 
 use std::fs;

@@ -16,7 +16,7 @@ use kesbox_policy::Quoted;
 
 use self::export::{Exported, export_to_kes};
 use self::inventory::Inventory;
-use crate::{Output, Session, inheritance};
+use crate::{Output, Session, inheritance, standbys};
 
 /// A copy with its recovery key.
 pub struct Opened {
@@ -84,6 +84,7 @@ impl Opened {
         })?;
         writeln!(out, "Rebuilt the store at {store} under {key}.")?;
         inheritance::show_awaited(&rebuilt, out)?;
+        standbys::add_to_new_store(session, out)?;
         writeln!(out, "Next: run `kesbox store check`, start the server, and take a new backup.")
     }
 

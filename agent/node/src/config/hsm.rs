@@ -1,9 +1,10 @@
-//! `hsm`: the wrapping key, and the worker that reaches it.
+//! `hsm`: the wrapping keys, and the workers that reach them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use kesbox_keystore::MOST_HSMS;
 use kesbox_keystore::hsm::{HsmSettings, KeyUri, Mechanism, Worker};
 use serde::Deserialize;
 
@@ -21,17 +22,42 @@ pub(super) struct Section {
     timeout: Option<Scalar<Period>>,
     sessions: Option<Scalar<usize>>,
     next: Option<Box<Section>>,
+    standby: Option<Vec<Section>>,
+}
+
+/// The name of the setting behind an entry of [`Config::hsms`](super::Config::hsms).
+pub fn setting_of(place: usize) -> String {
+    place.checked_sub(1).map_or("hsm".into(), |standby| format!("hsm.standby[{standby}]"))
 }
 
 impl Section {
-    pub(super) fn settings(mut self, base: &Path) -> Result<Vec<HsmSettings>> {
-        let next = self.next.take().map(|next| next.inheriting(self.clone()));
-        let mut all = vec![self.one(base).context("hsm")?];
-        all.extend(next.map(|next| next.one(base).context("hsm.next")).transpose()?);
-        Ok(all)
+    /// `hsm` and its standbys, and `hsm.next`.
+    pub(super) fn settings(
+        mut self,
+        base: &Path,
+    ) -> Result<(Vec<HsmSettings>, Option<HsmSettings>)> {
+        let (next, standbys) = (self.next.take(), self.standby.take().unwrap_or_default());
+        ensure!(
+            standbys.len() < MOST_HSMS,
+            "hsm.standby: a store has at most {MOST_HSMS} HSMs in all, and this names {}",
+            standbys.len() + 1
+        );
+        let mut all = vec![self.clone().one(base).context("hsm")?];
+        for standby in standbys {
+            let name = setting_of(all.len());
+            let settings = standby.inheriting(self.clone()).one(base).context(name.clone())?;
+            ensure!(
+                !all.iter()
+                    .any(|other| (&other.key, &other.worker) == (&settings.key, &settings.worker)),
+                "{name} repeats a key and the way to it, so it would stand in for nothing"
+            );
+            all.push(settings);
+        }
+        let next = next.map(|next| next.inheriting(self).one(base).context("hsm.next"));
+        Ok((all, next.transpose()?))
     }
 
-    /// A new key is often in the same token, so what `next` leaves out stays as it is.
+    /// A new key is often in the same token, so what `next` or a standby leaves out is as in `hsm`.
     fn inheriting(self, current: Self) -> Self {
         let is_child = self.socket.is_none();
         Self {
@@ -48,6 +74,7 @@ impl Section {
 
     fn one(self, base: &Path) -> Result<HsmSettings> {
         ensure!(self.next.is_none(), "a store moves to one key at a time; remove the inner `next`");
+        ensure!(self.standby.is_none(), "list every standby directly under `hsm`");
         let worker = match (self.socket, self.module, self.pin_file, self.env) {
             (Some(Scalar(socket)), None, None, None) => Worker::Socket(base.join(socket)),
             (None, Some(Scalar(module)), Some(Scalar(pin_file)), env) => Worker::Child {

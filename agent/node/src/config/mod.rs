@@ -25,6 +25,7 @@ use serde::Deserialize;
 
 pub use self::api::ApiSettings;
 pub use self::bundles::BundleSettings;
+pub use self::hsm::setting_of as hsm_setting;
 pub use self::log::LogSettings;
 use self::scalar::{Scalar, Switch, read_yaml};
 use crate::tls::TlsSettings;
@@ -38,8 +39,10 @@ pub struct Config {
     pub transit_mounts: Vec<String>,
     /// This node's own folder.
     pub state: PathBuf,
-    /// The HSM, then `hsm.next` while the store moves to it.
+    /// `hsm` and then its standbys, in the order in which they are asked.
     pub hsms: Vec<HsmSettings>,
+    /// The HSM that the store is moving to.
+    pub next_hsm: Option<HsmSettings>,
     pub store: StoreSettings,
     /// The certificates and key that `store` was read from.
     pub store_files: Vec<PathBuf>,
@@ -206,12 +209,14 @@ impl File {
             ensure!(keys.insert(name.clone()), "keys: {name} is listed twice");
         }
         let hsm = self.hsm.context("no `hsm` section; master keys are always wrapped by an HSM")?;
+        let (hsms, next_hsm) = hsm.settings(base)?;
         Ok(Config {
             address: self.address.map_or(([0, 0, 0, 0], 7373).into(), |Scalar(address)| address.0),
             api: ApiSettings::new(self.api.unwrap_or_default())?,
             transit_mounts: self.transit.unwrap_or_default().mounts()?,
             state: base.join(self.state.map_or("state".into(), |Scalar(state)| state)),
-            hsms: hsm.settings(base)?,
+            hsms,
+            next_hsm,
             store_files: self.keystore.files(base),
             store: self.keystore.settings(base)?,
             cache: self.cache.unwrap_or_default().settings(),

@@ -1,6 +1,7 @@
 //! `/v1/node/status`. A `fault` is absent while all is well.
 
 mod bundles;
+mod standbys;
 
 use std::collections::BTreeMap;
 
@@ -8,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use self::bundles::{Block, Blocked, BundleStatus, LoadedBundle};
+pub use self::standbys::ConfiguredHsm;
 use kesbox_audit::AuditStatus;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,7 +38,13 @@ pub struct NodeStatus {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct HsmStatus {
+    /// Why none of the HSMs works.
     pub fault: Option<String>,
+    #[serde(default)]
+    pub configured: Vec<ConfiguredHsm>,
+    /// Key versions that are not wrapped under each of the store's wrapping keys.
+    #[serde(default)]
+    pub versions_missing_a_copy: u64,
     /// Whether `hsm rewrap` has begun and not finished.
     pub rewrapping: bool,
     /// How long cached keys are still served if the HSM or the store stays silent.
@@ -97,6 +105,8 @@ pub type Faults = BTreeMap<Fault, String>;
 /// What stops changes or endangers keys, though the node may still be ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
+    HsmMissing,
+    CopiesMissing,
     StoreHung,
     StoreFull,
     StoreReadOnly,
@@ -108,7 +118,9 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
+        Self::HsmMissing,
+        Self::CopiesMissing,
         Self::StoreHung,
         Self::StoreFull,
         Self::StoreReadOnly,
@@ -122,6 +134,8 @@ impl Fault {
     /// In `status`, `doctor`, the metric's label and the alerts.
     pub fn name(self) -> &'static str {
         match self {
+            Self::HsmMissing => "hsm_missing",
+            Self::CopiesMissing => "copies_missing",
             Self::StoreHung => "store_hung",
             Self::StoreFull => "store_full",
             Self::StoreReadOnly => "store_read_only",

@@ -45,6 +45,9 @@ pub struct KeyPlaces {
     pub store: String,
     pub wrapping_key: String,
     pub next_wrapping_key: Option<String>,
+    /// Left out when empty, as the first release's commands refuse a field that they do not know.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub standby_wrapping_keys: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

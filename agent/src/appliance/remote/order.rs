@@ -58,6 +58,10 @@ pub enum Action {
     PrepareRewrap,
     /// Move the store to that key
     Rewrap,
+    /// Wrap every key under each HSM in `hsm` and `hsm.standby` that lacks them
+    AddHsm,
+    /// Drop each wrapping key that no HSM in the settings holds
+    RemoveHsm,
     /// Write a backup into an empty store
     Restore,
     /// Put back damaged or missing records from a backup
@@ -247,7 +251,10 @@ mod tests {
     use super::*;
 
     fn rehearsal() -> Value {
-        let keys = json!({"store": "keys.db", "wrapping_key": "a", "next_wrapping_key": null});
+        let keys = json!({
+            "store": "keys.db", "wrapping_key": "a", "next_wrapping_key": null,
+            "standby_wrapping_keys": ["s"],
+        });
         json!({
             "action": "rehearse",
             "expires": "9000-01-01T00:00:00Z",
@@ -281,6 +288,7 @@ mod tests {
             ("/appliance/keys/store", json!("other.db")),
             ("/appliance/keys/wrapping_key", json!("b")),
             ("/appliance/keys/next_wrapping_key", json!("b")),
+            ("/appliance/keys/standby_wrapping_keys", json!([])),
             ("/appliance/custodians", json!(["bob"])),
             ("/appliance/threshold", json!(2)),
         ] {

@@ -14,7 +14,7 @@ use kesbox_jobs::backup::{self, Destination};
 use kesbox_jobs::custodians::{self, Appointment};
 use kesbox_jobs::recover::Opened;
 use kesbox_jobs::store::{self, NamedBackup};
-use kesbox_jobs::{Output, Session, audit_log, init, migrate, rewrap};
+use kesbox_jobs::{Output, Session, audit_log, init, migrate, rewrap, standbys};
 use kesbox_keystore::Backup;
 use kesbox_keystore::recovery::{Purpose, RecoveryInfo, RecoveryKey, Share};
 use serde::{Deserialize, Serialize};
@@ -142,7 +142,8 @@ fn key_places() -> Result<KeyPlaces> {
     Ok(KeyPlaces {
         store: config.store.to_string(),
         wrapping_key: config.hsms[0].key.to_string(),
-        next_wrapping_key: config.hsms.get(1).map(|next| next.key.to_string()),
+        next_wrapping_key: config.next_hsm.map(|next| next.key.to_string()),
+        standby_wrapping_keys: config.hsms[1..].iter().map(|hsm| hsm.key.to_string()).collect(),
     })
 }
 
@@ -209,6 +210,8 @@ fn carry_out(
         }
         Action::PrepareRewrap => rewrap::prepare(session, out),
         Action::Rewrap => rewrap::run(session, out),
+        Action::AddHsm => standbys::add(session, out),
+        Action::RemoveHsm => standbys::remove(session, out),
         Action::Restore => store::restore(session, &backup_of(order, input)?, out),
         Action::Mend => store::mend(session, Some(&backup_of(order, input)?), out),
         Action::Accept => store::accept(session, order.loss.as_ref().map(|loss| &*loss.code), out),

@@ -9,11 +9,12 @@ use serde_json::Value;
 use crate::config::scalar::{parse_yaml, variable_in};
 
 /// Their values prove who the appliance is, and decide nothing about whom it trusts.
-const CREDENTIALS: [&str; 7] = [
+const CREDENTIALS: [&str; 8] = [
     "tls.key",
     "tls.password",
     "hsm.pin_file",
     "hsm.next.pin_file",
+    "hsm.standby.pin_file",
     "keystore.etcd.tls.key",
     "bundles.s3.access_key",
     "bundles.s3.secret_key",

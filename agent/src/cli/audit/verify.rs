@@ -39,8 +39,10 @@ impl Verify {
         }
         // Never from the log itself: whoever could rewrite that could name a key of their own.
         if let (Some(config), true) = (&self.log.config, keys.is_empty()) {
-            let key = Session::new(config).and_then(|session| audit_log::public_key(&session));
-            keys.push(key.context("give --public-key to verify without the HSM")?);
+            let own = Session::new(config).and_then(|session| audit_log::public_keys(&session));
+            keys.extend(
+                own.context("give --public-key to verify without the HSM")?.into_iter().flatten(),
+            );
         }
         let verified = audit::verify(&paths, &keys, &self.against)?;
         if self.format.json { print_json(&verified) } else { self.print(&verified) }

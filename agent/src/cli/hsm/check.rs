@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kesbox_keystore::hsm::{Capabilities, HsmSettings, Mechanism, Outcome};
+use kesbox_node::config::hsm_setting;
 use serde_json::{Value, json};
 
 use crate::cli::output::{Format, Inert, print_json, print_line};
@@ -16,6 +17,9 @@ pub struct Args {
     /// Check `hsm.next`, the key that the store is to move to
     #[arg(long)]
     next: bool,
+    /// Check an entry of `hsm.standby`, counted from 0
+    #[arg(long, value_name = "N", conflicts_with = "next", num_args = 0..=1, default_missing_value = "0")]
+    standby: Option<u8>,
     #[command(flatten)]
     format: Format,
 }
@@ -23,11 +27,16 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         let session = self.config.session()?;
-        let hsm = match self.next {
-            true => session.next_hsm()?.context("the configuration has no hsm.next")?,
-            false => session.hsm()?,
+        let (config, place) = (&session.config, self.standby.map_or(0, |at| usize::from(at) + 1));
+        let (hsm, settings) = match self.next {
+            true => (session.next_hsm()?.zip(config.next_hsm.as_ref()))
+                .context("the configuration has no hsm.next")?,
+            false => {
+                let lacking = || format!("the configuration has no {}", hsm_setting(place));
+                let settings = config.hsms.get(place).with_context(lacking)?;
+                (session.hsm_at(place)?, settings)
+            }
         };
-        let settings = &session.config.hsms[usize::from(self.next)];
         let capabilities = session.block_on(hsm.capabilities())?;
         let report = Report { capabilities, settings };
         if self.format.json { print_json(&report.json()) } else { report.print(&self.format) }?;

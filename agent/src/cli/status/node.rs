@@ -36,6 +36,15 @@ pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
         ("Recovery", store.recovery_key.clone().unwrap_or("no recovery key".into())),
         ("Bundle", bundle(node)),
     ];
+    let several = hsm.configured.iter().filter(|_| hsm.configured.len() > 1).map(|it| {
+        let state = match (&it.fault, &it.wrapping_key) {
+            (Some(_), _) => "NOT IN USE",
+            (None, Some(_)) => "up",
+            (None, None) => "idle",
+        };
+        ("", format!("{}: {state} ({})", it.setting, it.key))
+    });
+    rows.splice(2..2, several);
     rows.extend(active(node).map(|_| ("Signers", signers(node))));
     rows.extend(blocks(node).map(|identity| ("Blocked", identity)));
     let (changes, signed) = (HumanBytes(audit.changes_bytes), since(audit.last_checkpoint));

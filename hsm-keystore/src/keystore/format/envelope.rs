@@ -94,6 +94,11 @@ impl Authenticator {
         format_of(self.epoch)
     }
 
+    /// Compares in constant time.
+    pub fn is_under(&self, key: &HmacKey) -> bool {
+        self.keys[0] == *key
+    }
+
     pub fn expose(&self) -> &[u8; 32] {
         self.keys[0].expose()
     }

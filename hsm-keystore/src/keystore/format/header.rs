@@ -8,14 +8,20 @@ use super::{Blob, Digest, Edit, Id, Protection, Record, path};
 use crate::hsm::{Canary, Wrapped};
 use crate::recovery::RecoveryInfo;
 
+/// The first wrapping key and the standbys together.
+pub const MOST_HSMS: usize = 3;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Header {
     pub store: Id,
     /// Rises with every change, so that a header which was changed and changed back still differs.
     pub revision: u64,
-    /// The wrapping key of everything written from now on.
+    /// With `standbys`, the wrapping keys in force. They differ only in where they are stored.
     pub wrapping: Wrapping,
-    /// The one before it, until a rewrap has ended.
+    /// Only format 2 has these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub standbys: Vec<Wrapping>,
+    /// One that is on its way out: it still opens versions, and gets no new ones.
     pub previous: Option<Wrapping>,
     pub recovery: Option<Recovery>,
     /// The latest replacement of the recovery key, so that undoing it counts as a loss.
@@ -46,12 +52,15 @@ pub struct Wrapping {
     pub id: Id,
     pub canary: Canary,
     pub store_key: Wrapped,
+    /// A standby's. That of the first is in [`Recovery`], where the first release looks for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sealing_secret: Option<Wrapped>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Recovery {
     pub info: RecoveryInfo,
-    /// Under the current wrapping key.
+    /// Under the first wrapping key.
     pub sealing_secret: Wrapped,
     pub sealed_store_key: Blob,
 }
@@ -81,7 +90,38 @@ impl Header {
     }
 
     pub fn wrappings(&self) -> impl Iterator<Item = &Wrapping> {
-        std::iter::once(&self.wrapping).chain(&self.previous)
+        std::iter::once(&self.wrapping).chain(&self.standbys).chain(&self.previous)
+    }
+
+    pub fn wrapping_ids(&self) -> Vec<Id> {
+        self.wrappings().map(|wrapping| wrapping.id).collect()
+    }
+
+    pub fn knows(&self, id: Id) -> bool {
+        self.wrappings().any(|wrapping| wrapping.id == id)
+    }
+
+    /// The wrapping keys that every version is to be under.
+    pub fn ids_in_force(&self) -> Vec<Id> {
+        std::iter::once(&self.wrapping).chain(&self.standbys).map(|it| it.id).collect()
+    }
+
+    /// Those keys, each with its sealing secret if the store has a recovery key.
+    pub fn in_force(&self) -> Vec<Wrapping> {
+        let sealing_secret = self.recovery.as_ref().map(|it| it.sealing_secret.clone());
+        let first = Wrapping { sealing_secret, ..self.wrapping.clone() };
+        std::iter::once(first).chain(self.standbys.clone()).collect()
+    }
+
+    /// Takes one key or more, in the form that [`Header::in_force`] gives.
+    pub fn put_in_force(&mut self, mut wrappings: Vec<Wrapping>) {
+        self.wrapping = wrappings.remove(0);
+        self.standbys = wrappings;
+        if let Some((recovery, own)) =
+            self.recovery.as_mut().zip(self.wrapping.sealing_secret.take())
+        {
+            recovery.sealing_secret = own;
+        }
     }
 
     /// Whether the present custodians can open the secret, and no earlier ones.
@@ -93,13 +133,12 @@ impl Header {
     /// Whether a backup under one of the two headers opens with all that opens one under the other.
     pub fn has_keys_of(&self, other: &Self) -> bool {
         let [own, others] = [self, other].map(|it| it.recovery.as_ref().map(|key| &key.info));
-        own == others && self.wrappings().map(|it| it.id).eq(other.wrappings().map(|it| it.id))
+        own == others && self.wrapping_ids() == other.wrapping_ids()
     }
 
     /// Whether no version of the record needs a retired wrapping key.
     pub fn can_unwrap(&self, record: &Record) -> bool {
-        let is_known = |id| self.wrappings().any(|wrapping| wrapping.id == id);
-        record.versions.iter().all(|version| is_known(version.secret.wrapping))
+        record.versions.iter().all(|version| self.knows(version.secret.wrapping))
     }
 }
 

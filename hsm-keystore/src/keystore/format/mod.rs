@@ -2,12 +2,7 @@
 //!
 //! Format 2 grows by optional fields and new variants, with no conversion: a release that does not
 //! know one refuses the value as newer. What all nodes must heed goes in the header, which shuts
-//! earlier releases out of the whole store. Room is kept for:
-//!
-//! - more HSMs: `standbys` in the header, each a [`Wrapping`] with its own sealing secret, and a
-//!   version's further copies at `copy/WRAPPING/VERSION`. In the record they would not fit one etcd
-//!   request, and at their own paths they can be filled in without an edit;
-//! - other kinds of key: more values of `cipher`, with secrets of their own lengths.
+//! earlier releases out of the whole store.
 
 mod envelope;
 mod header;
@@ -21,7 +16,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use envelope::{Authenticator, Digest, NEWEST_FORMAT, peek};
-pub use header::{Epoch, Header, Recovery, StoredDocument, Wrapping};
+pub use header::{Epoch, Header, MOST_HSMS, Recovery, StoredDocument, Wrapping};
 pub use heritage::Heritage;
 pub use journal::{BackupNote, Change, Position, Subject, Tip, header_named_by};
 pub use record::{
@@ -35,6 +30,7 @@ pub mod path {
     pub const BACKUP_NOTE: &str = "backup";
     /// Present while a backup is being restored, and the header is not.
     pub const RESTORING: &str = "restoring";
+    pub const COPIES: &str = "copy/";
     pub const JOURNAL: &str = "journal/";
     /// Both shelves of records, so that one range sees a record that is moving between them.
     pub const RECORDS: &str = "key/";
@@ -67,6 +63,16 @@ pub mod path {
 
     pub fn all_replaced(path: &str) -> String {
         format!("replaced/{path}/")
+    }
+
+    /// Where a version's secret is kept under a wrapping key other than the one in its record.
+    /// With all its copies, a record would not fit one etcd request.
+    pub fn copy(wrapping: Id, version: Id) -> String {
+        format!("{}{version}", copies_under(wrapping))
+    }
+
+    pub fn copies_under(wrapping: Id) -> String {
+        format!("{COPIES}{wrapping}/")
     }
 
     pub fn uses(name: &str) -> String {

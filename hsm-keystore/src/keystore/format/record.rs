@@ -43,6 +43,9 @@ pub struct Protection {
     pub wrapping: Id,
     pub wrapped: Wrapped,
     pub seal: Option<Blob>,
+    /// Under the other wrapping keys, from when they are made until they are at their own paths.
+    #[serde(skip)]
+    pub new_copies: Vec<(Id, Wrapped)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -319,7 +322,8 @@ mod tests {
         };
         // RSA-4096 with a signature and a long label.
         let wrapped = Wrapped::from_bytes(vec![0; 800]);
-        let secret = Protection { wrapping: Id::random(), wrapped, seal: Some(Blob(vec![0; 121])) };
+        let seal = Some(Blob(vec![0; 121]));
+        let secret = Protection { wrapping: Id::random(), wrapped, seal, new_copies: Vec::new() };
         StoredVersion { info, secret }
     }
 

@@ -89,7 +89,7 @@ fn keys(page: &mut Page, node: &Vitals) {
 }
 
 fn faults(page: &mut Page, node: &Vitals) {
-    let mut faults = page.gauge("kesbox_fault", "Whether the store or a disk has this fault.");
+    let mut faults = page.gauge("kesbox_fault", "Whether the node has this fault.");
     for name in Fault::ALL.map(Fault::name) {
         faults.series(&[("fault", name)], node.status.faults.contains_key(name));
     }
@@ -100,7 +100,13 @@ fn faults(page: &mut Page, node: &Vitals) {
 }
 
 fn hsm(page: &mut Page, node: &Vitals) {
-    page.gauge("kesbox_hsm_up", "Whether the HSM's last check passed.").is(node.keys.hsm.is_ok());
+    page.gauge("kesbox_hsm_up", "Whether any HSM's last check passed.").is(node.keys.hsm.is_ok());
+    let mut each = page.gauge("kesbox_hsm_serving", "Whether this HSM works and holds its key.");
+    for hsm in &node.status.hsm.configured {
+        each.series(&[("setting", &hsm.setting)], hsm.wrapping_key.is_some());
+    }
+    page.gauge("kesbox_versions_missing_a_copy", "Key versions that are not under every HSM.")
+        .is(node.keys.missing_copies);
     let sum = |count: fn(&_) -> u64| node.hsms.iter().map(count).sum::<u64>();
     page.counter("kesbox_hsm_calls_total", "Calls to the HSM.")
         .series(&[("call", "wrap")], sum(|counters| counters.wraps))

@@ -1,0 +1,180 @@
+//! Counting the versions that lack a copy under one of the wrapping keys, and making those copies.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use super::access::MOST_RECORDS;
+use super::error::Result;
+use super::format::{Id, path};
+use super::keyring::overlapped;
+use super::spares::Spare;
+use super::{ChangedKeys, Keystore, Progress};
+use crate::Moment;
+
+const PAUSE: Duration = Duration::from_secs(2);
+/// Between looks at the versions that lack a copy. Another node may have made it meanwhile.
+const RETRY: Duration = Duration::from_secs(10);
+/// Between looks at all versions, which finds copies that were damaged or removed.
+const RECOUNT: Duration = Duration::from_hours(1);
+
+/// What is known of the copies under one set of wrapping keys.
+#[derive(Default)]
+struct Census {
+    wrappings: Vec<Id>,
+    /// Those of them that are about to be removed, and need no copies.
+    leaving: Vec<Id>,
+    /// How many versions lack one, for each name that has any.
+    lacking: BTreeMap<String, u64>,
+    total: u64,
+    seen: Option<ChangedKeys>,
+    next_walk: Moment,
+    next_retry: Moment,
+    /// The wrapping keys that were within reach at the latest retry.
+    reached: Vec<Id>,
+}
+
+impl Keystore {
+    /// Keeps [`Status::missing_copies`](super::Status) true, and makes each copy once its HSM is
+    /// within reach. It is for servers, and never returns.
+    pub async fn keep_copies(&self) {
+        let (mut census, mut confirmations) =
+            (Census::default(), self.inner.confirmations.subscribe());
+        loop {
+            match self.tend(&mut census).await {
+                Ok(()) => drop(timeout(PAUSE, confirmations.changed()).await),
+                // The store has its own check, which reports this.
+                Err(_) => sleep(PAUSE).await,
+            }
+        }
+    }
+
+    /// Makes every copy that can be made now, and returns how many versions still lack one.
+    pub async fn fill_copies(&self, progress: impl Fn(Progress)) -> Result<u64> {
+        self.fill_all_but(&[], progress).await
+    }
+
+    pub(super) async fn fill_all_but(
+        &self,
+        leaving: &[Id],
+        progress: impl Fn(Progress),
+    ) -> Result<u64> {
+        self.inner.sync().await?;
+        self.inner.remember().await?;
+        let total = self.inner.store.paths(path::RECORDS).await?.len();
+        let mut census = Census { leaving: leaving.into(), ..Census::default() };
+        self.catch_up(&mut census, |done| progress(Progress { done: done.min(total), total }))
+            .await?;
+        self.retry(&mut census).await?;
+        Ok(census.total)
+    }
+
+    async fn tend(&self, census: &mut Census) -> Result<()> {
+        let view = self.inner.view()?;
+        let wrappings = view.header.wrapping_ids();
+        if wrappings != census.wrappings || Moment::now() >= census.next_walk {
+            self.inner.sweep_spares().await?;
+            (census.wrappings, census.seen) = (wrappings, None);
+            census.next_walk = Moment::now() + RECOUNT;
+        }
+        if view.header.standbys.is_empty() {
+            (census.lacking, census.total) = Default::default();
+            self.inner.missing_copies.store(0, Relaxed);
+            return Ok(());
+        }
+        self.catch_up(census, |_| {}).await?;
+        let reached = self.inner.hsm_reports(&view).1;
+        if reached != census.reached || Moment::now() >= census.next_retry {
+            let began = Moment::now();
+            self.retry(census).await?;
+            // However many there are, looking at them takes a small share of the store's time.
+            census.next_retry = Moment::now() + RETRY.max(10 * began.elapsed());
+            census.reached = reached;
+        }
+        Ok(())
+    }
+
+    /// Deals with every name at first, and after that with those that have changed.
+    async fn catch_up(&self, census: &mut Census, progress: impl Fn(usize)) -> Result<()> {
+        let mut done = 0;
+        loop {
+            let mut changed = self.changed_keys(census.seen.as_ref()).await?;
+            let names = Vec::from_iter(std::mem::take(&mut changed.edits).into_keys());
+            for some in names.chunks(MOST_RECORDS) {
+                self.count(census, some).await?;
+                done += some.len();
+                progress(done);
+            }
+            if !census.seen.insert(changed).has_more {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn retry(&self, census: &mut Census) -> Result<()> {
+        for some in Vec::from_iter(census.lacking.keys().cloned()).chunks(MOST_RECORDS) {
+            self.count(census, some).await?;
+        }
+        Ok(())
+    }
+
+    async fn count(&self, census: &mut Census, names: &[String]) -> Result<()> {
+        for (name, lacking) in names.iter().zip(self.complete(names, &census.leaving).await?) {
+            let before = match lacking {
+                0 => census.lacking.remove(name),
+                _ => census.lacking.insert(name.clone(), lacking),
+            };
+            census.total = census.total + lacking - before.unwrap_or(0);
+        }
+        self.inner.missing_copies.store(census.total, Relaxed);
+        Ok(())
+    }
+
+    /// Makes the copies that it can. Returns, for each name, how many versions still lack one.
+    async fn complete(&self, names: &[String], leaving: &[Id]) -> Result<Vec<u64>> {
+        let inner = &*self.inner;
+        let (view, found) = inner.find_all(names).await?;
+        let (view, ring) = (&*view, &inner.keyring.ring(&view));
+        let mut in_force = view.header.ids_in_force();
+        in_force.retain(|id| !leaving.contains(id));
+        let mut needed = Vec::new();
+        // A damaged record has no versions to count, and is `store check`'s to report.
+        for (at, found) in found.iter().enumerate() {
+            for stored in found.record.iter().flatten().flat_map(|record| &record.versions) {
+                let others = in_force.iter().filter(|id| **id != stored.secret.wrapping);
+                needed.extend(others.map(|id| (at, stored, *id)));
+            }
+        }
+        let places = Vec::from_iter(needed.iter().map(|(_, stored, id)| (*id, stored.info.id)));
+        let mut present = inner.read_spares(view, &places).await?.into_iter();
+        needed.retain(|_| present.next().flatten().is_none());
+
+        let away =
+            &Mutex::new(Vec::from_iter(in_force.into_iter().filter(|id| !ring.reaches(*id))));
+        let mut jobs = Vec::new();
+        for &(at, stored, wrapping) in &needed {
+            let (name, info) = (&names[at], &stored.info);
+            jobs.push(async move {
+                if away.lock().contains(&wrapping) {
+                    return Ok(None);
+                }
+                let Ok(version) = inner.reveal(view, name, stored).await else { return Ok(None) };
+                let binding = info.binding(view.header.store, name);
+                let wrapped = ring.wrap_under(wrapping, &version.secret(), &binding).await;
+                let spare =
+                    |wrapped| Spare { name: name.clone(), version: info.id, wrapping, wrapped };
+                Ok(wrapped.inspect_err(|_| away.lock().push(wrapping)).ok().map(spare))
+            });
+        }
+        let made = overlapped(jobs).await?;
+        let unmade = needed.iter().zip(&made).filter(|(_, spare)| spare.is_none());
+        let unmade: HashSet<_> = unmade.map(|((at, stored, _), _)| (*at, stored.info.id)).collect();
+        let mut lacking = vec![0; names.len()];
+        unmade.into_iter().for_each(|(at, _)| lacking[at] += 1);
+        inner.store_spares(&Vec::from_iter(made.into_iter().flatten())).await?;
+        Ok(lacking)
+    }
+}

@@ -1,0 +1,215 @@
+//! A version's copies under the wrapping keys other than the one in its record: reading, writing
+//! and removing them.
+//!
+//! The HSM ties a copy to its version, so its tag only has to show damage. One from any epoch
+//! counts, and a new store key leaves the copies as they are.
+
+use super::Inner;
+use super::access::{Attempts, MOST_RECORDS, Write};
+use super::error::{KeyError, Result};
+use super::failover::{first_answer, refused};
+use super::follow::View;
+use super::format::{Id, Record, StoredVersion, path};
+use super::key::Version;
+use crate::hsm::Wrapped;
+use crate::store::{MOST_BYTES, MOST_WRITES};
+
+/// This many fit beside the largest record in one etcd request.
+const FEW: usize = 16;
+/// The writes of one transaction, apart from the header and the journal entry.
+const ROOM: usize = MOST_WRITES - 2;
+
+/// One version under one wrapping key, on its way to the store.
+#[derive(Clone)]
+pub struct Spare {
+    pub name: String,
+    pub version: Id,
+    pub wrapping: Id,
+    pub wrapped: Wrapped,
+}
+
+/// What a write's records mean for their copies.
+#[derive(Clone, Default)]
+pub struct SpareChanges {
+    added: Vec<Spare>,
+    removed: Vec<String>,
+}
+
+impl Spare {
+    fn entry(&self, view: &View) -> (String, Option<Vec<u8>>) {
+        let path = path::copy(self.wrapping, self.version);
+        let stored = view.auth.encode(&path, &self.wrapped);
+        (path, Some(stored))
+    }
+}
+
+impl SpareChanges {
+    /// Notes what follows when `new` takes the place of `old`.
+    pub fn note(&mut self, view: &View, name: &str, old: Option<&Record>, new: &Record) {
+        let mut add = |version, wrapping, wrapped: &Wrapped| {
+            self.added.push(Spare {
+                name: name.into(),
+                version,
+                wrapping,
+                wrapped: wrapped.clone(),
+            });
+        };
+        for StoredVersion { info, secret } in &new.versions {
+            secret.new_copies.iter().for_each(|(under, wrapped)| add(info.id, *under, wrapped));
+        }
+        let in_force = view.header.ids_in_force();
+        for StoredVersion { info, secret } in old.iter().flat_map(|old| &old.versions) {
+            let Some(now) = new.versions.iter().find(|now| now.info.id == info.id) else {
+                let paths = view.header.wrappings().map(|under| path::copy(under.id, info.id));
+                self.removed.extend(paths);
+                continue;
+            };
+            // Wrapped afresh while the HSM of the record was away, it must not lose that HSM.
+            let is_renewed = now.secret.wrapping == secret.wrapping
+                || now.secret.new_copies.iter().any(|(under, _)| *under == secret.wrapping);
+            if !is_renewed && in_force.contains(&secret.wrapping) {
+                add(info.id, secret.wrapping, &secret.wrapped);
+            }
+        }
+    }
+}
+
+impl Inner {
+    /// Opens a version with the first HSM that has a copy of it and answers.
+    pub(super) async fn reveal(
+        &self,
+        view: &View,
+        name: &str,
+        stored: &StoredVersion,
+    ) -> Result<Version> {
+        let StoredVersion { info, secret } = stored;
+        let which = &format!("version {} of key {name:?}", info.number);
+        if !view.header.knows(secret.wrapping) {
+            return Err(KeyError::Damaged(format!("{which} needs a retired wrapping key")));
+        }
+        let (ring, binding) = (&self.keyring.ring(view), &info.binding(view.header.store, name));
+        let bytes = first_answer(ring.paths.clone(), |path| async move {
+            let wrapped = match ring.key_in(&path).await? {
+                Some(own) if own == secret.wrapping => Some(secret.wrapped.clone()),
+                Some(own) => self.read_spares(view, &[(own, info.id)]).await?.remove(0),
+                None => None,
+            };
+            let Some(wrapped) = wrapped else { return Ok(None) };
+            path.hsm.unwrap(&wrapped, binding).await.map(Some).map_err(refused(which))
+        });
+        let version = Version::from_secret(info, &bytes.await?);
+        self.keyring.count_unwrap();
+        version
+    }
+
+    /// The copy for each wrapping key and version. A damaged one is as missing, and is made again.
+    pub(super) async fn read_spares(
+        &self,
+        view: &View,
+        wanted: &[(Id, Id)],
+    ) -> Result<Vec<Option<Wrapped>>> {
+        let mut found = Vec::new();
+        for some in wanted.chunks(MOST_WRITES) {
+            let paths =
+                Vec::from_iter(some.iter().map(|(under, version)| path::copy(*under, *version)));
+            let values = self.store.read(paths.clone()).await?;
+            let open = |(path, stored): (&String, Option<Vec<u8>>)| {
+                Some(view.auth.decode_dated(path, &stored?).ok()?.0)
+            };
+            found.extend(paths.iter().zip(values).map(open));
+        }
+        Ok(found)
+    }
+
+    /// Commits a write that was prepared under `view`, and the changes to its copies. Returns false
+    /// if the header or anything that the write read has changed since.
+    pub(super) async fn commit(&self, view: &View, write: &Write) -> Result<bool> {
+        let SpareChanges { added, removed } = &write.spares;
+        let count = added.len() + removed.len();
+        if count == 0 {
+            return self.commit_once(view, write).await;
+        }
+        if added.len() <= FEW && write.entries.len() + count <= ROOM {
+            let mut whole = write.clone();
+            whole.entries.extend(added.iter().map(|spare| spare.entry(view)));
+            whole.entries.extend(removed.iter().map(|path| (path.clone(), None)));
+            return self.commit_once(view, &whole).await;
+        }
+        // First, since nothing could name them after a crash. And again, since a node may have
+        // filled them in meanwhile.
+        self.remove_spares(removed).await?;
+        if !self.commit_once(view, write).await? {
+            return Ok(false);
+        }
+        // The write stands whatever happens now, and servers count and make the missing copies.
+        self.remove_spares(removed).await.ok();
+        self.store_spares(added).await.ok();
+        Ok(true)
+    }
+
+    /// Leaves out those whose version has been purged, or whose wrapping key has been removed.
+    pub(super) async fn store_spares(&self, mut spares: &[Spare]) -> Result<()> {
+        let mut attempts = Attempts::new();
+        while !spares.is_empty() {
+            let mut names =
+                Vec::from_iter(spares.iter().take(MOST_RECORDS).map(|it| it.name.clone()));
+            names.dedup();
+            let (view, found) = self.find_all(&names).await?;
+            let (mut write, mut size, mut taken) = (Write::default(), 0, 0);
+            for found in &found {
+                size += found.size();
+                if taken > 0 && size > MOST_BYTES / 2 {
+                    break;
+                }
+                write.rests_on(found);
+                let versions =
+                    Vec::from_iter(found.record.iter().flatten().flat_map(|it| &it.versions));
+                let rest = spares.iter().take(MOST_RECORDS).skip(taken);
+                for spare in rest.take_while(|spare| spare.name == found.name) {
+                    let is_kept = versions.iter().any(|it| it.info.id == spare.version);
+                    write.entries.extend(
+                        (is_kept && view.header.knows(spare.wrapping)).then(|| spare.entry(&view)),
+                    );
+                    taken += 1;
+                }
+            }
+            if write.entries.is_empty() || self.commit_once(&view, &write).await? {
+                (spares, attempts) = (&spares[taken..], Attempts::new());
+            }
+            attempts.again()?;
+        }
+        Ok(())
+    }
+
+    /// Removes the copies under wrapping keys that the store no longer has. No purge would.
+    pub(super) async fn sweep_spares(&self) -> Result<()> {
+        let mut start = String::new();
+        loop {
+            let page = self.store.page(path::COPIES, &start, ROOM).await?;
+            let Some((first, _)) = page.first() else { return Ok(()) };
+            // After the page, so that it knows each wrapping key that was added before it.
+            let view = self.sync().await?;
+            let folders =
+                Vec::from_iter(view.header.wrappings().map(|it| path::copies_under(it.id)));
+            let folder_of = |path: &str| folders.iter().find(|folder| path.starts_with(*folder));
+            if let Some(folder) = folder_of(first) {
+                // Above every hexadecimal digit.
+                start = format!("{folder}g");
+                continue;
+            }
+            let strays = page.iter().map(|(path, _)| path).filter(|path| folder_of(path).is_none());
+            self.remove_spares(&Vec::from_iter(strays.cloned())).await?;
+        }
+    }
+
+    async fn remove_spares(&self, paths: &[String]) -> Result<()> {
+        for some in paths.chunks(ROOM) {
+            let (mut write, attempts) = (Write::default(), Attempts::new());
+            write.entries.extend(some.iter().map(|path| (path.clone(), None)));
+            while !self.commit_once(&*self.sync().await?, &write).await? {
+                attempts.again()?;
+            }
+        }
+        Ok(())
+    }
+}
