@@ -8,6 +8,7 @@ debian_packages=(
   dbus-session-bus-common
   etcd-client
   etcd-server
+  libcurl3-gnutls
   libtpm2-pkcs11-1
   libtss2-tcti-swtpm0
   libtss2-tcti-tabrmd0
@@ -63,6 +64,7 @@ END
 
 "$(dirname "$0")/../scripts/apt-install.sh" "${debian_packages[@]}"
 install_conda_programs
+"$(dirname "$0")/install-ceph.sh"
 [[ -x $prefix/bin/kesbox-a32eb5d ]] || "$(dirname "$0")/build-first-release.sh" "$prefix/bin/kesbox-a32eb5d"
 # Debian's hvac is too old to send batches.
 if [[ ! -d $(echo "$prefix"/hvac/lib/python*/site-packages/hvac) ]]; then

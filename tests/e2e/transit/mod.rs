@@ -1,5 +1,6 @@
 //! Vault's Transit API: by itself, beside real Vault, and under real clients.
 
+mod ceph;
 mod clients;
 mod differential;
 mod door;
