@@ -19,6 +19,8 @@ share=$root/usr/share
 install -D -m 644 "$here/config.yaml" "$root/etc/kesbox/config.yaml"
 install -D -m 644 "$here/worker.env" "$root/etc/kesbox-hsm/worker.env"
 install -D -m 644 "$here/tmpfiles.conf" "$root/usr/lib/tmpfiles.d/kesbox.conf"
+install -D -m 644 -t "$root/usr/lib/systemd/system" "$repository/systemd/kesbox-kms-plugin.service"
+install -D -m 644 -t "$share/kesbox" "$here/kms-plugin.yaml"
 install -D -m 644 -t "$share/doc/kesbox" "$repository"/docs/*.md
 
 # `init` needs a worker before the key server has ever run.

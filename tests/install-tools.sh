@@ -72,6 +72,11 @@ if [[ ! -d $(echo "$prefix"/hvac/lib/python*/site-packages/hvac) ]]; then
   "$prefix/hvac/bin/pip" install --quiet 'hvac>=2,<3'
 fi
 
+if [[ ! -x $prefix/bin/kube-apiserver ]]; then
+  micromamba create --yes --quiet --prefix "$prefix-kubernetes" --override-channels --channel conda-forge kubernetes-server
+  ln -sf "$prefix-kubernetes/bin/kube-apiserver" "$prefix/bin/"
+fi
+
 # In a prefix of its own, because it needs an older Python than the others may bring.
 if [[ ! -x $prefix/bin/moto_server ]]; then
   micromamba create --yes --quiet --prefix "$prefix-moto" --override-channels --channel conda-forge moto flask flask-cors

@@ -5,6 +5,7 @@ pub mod bundles;
 pub mod cli;
 pub mod client;
 mod dev;
+pub mod kms;
 pub mod migrate;
 mod server;
 pub mod signing;

@@ -13,6 +13,7 @@ mod frames;
 mod hsm;
 mod hsm_outages;
 mod keys;
+mod kms;
 mod limits;
 mod memory;
 mod migrate;

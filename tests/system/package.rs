@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use kesbox_harness::{Daemon, Run, eventually, repository};
+use kesbox_harness::{Daemon, Run, eventually, manual_block, repository};
 use serde_json::Value;
 
 use crate::rig::build::{deb, in_tools, write};
@@ -68,6 +68,33 @@ fn the_manual_leads_to_a_data_key_that_outlives_the_package() {
     install(&system, &newer);
     system.shell("cp config.yaml /etc/kesbox/ && systemctl start kesbox").succeeds();
     assert_opens(&system, &data_key);
+}
+
+#[test]
+fn the_kms_plugins_unit_serves_its_owner_and_nobody_else() {
+    const SOCKET: &str = "/var/lib/kesbox-kms/kms.sock";
+    let (system, _) = installed();
+    let settings = manual_block("kubernetes.md", "KESBOX_KEY=")
+        .replace("kesbox-1.example:7373,kesbox-2.example", "127.0.0.1")
+        .replace("=kubernetes", "=my-key");
+    write(&system.path("root/etc/kesbox-kms/environment"), settings);
+    let set_up = "cp admin.crt /etc/kesbox-kms/client.crt; cp admin.key /etc/kesbox-kms/client.key
+                  cp /etc/kesbox/server.crt /etc/kesbox-kms/ca.crt";
+    system.shell(set_up).succeeds();
+    system.shell(&manual_block("kubernetes.md", "systemctl enable")).succeeds();
+
+    let client = reqwest::blocking::Client::builder().http2_prior_knowledge().no_proxy();
+    let client = client.unix_socket(system.path(&format!("root{SOCKET}"))).build().unwrap();
+    let status = client.post("http://localhost/v2.KeyManagementService/Status").body(vec![0; 5]);
+    assert_contains(&status.send().unwrap().text().unwrap(), "kesbox1:my-key:1:");
+
+    let connect = format!(
+        "runuser -u kesbox -- perl -MIO::Socket::UNIX -e \
+         'my $socket = IO::Socket::UNIX->new(\"{SOCKET}\") or die $!; print length <$socket>'"
+    );
+    assert_contains(&system.shell(&connect).run().stderr, "Permission denied");
+    system.shell(&format!("chmod 755 /var/lib/kesbox-kms; chmod 666 {SOCKET}")).succeeds();
+    assert_eq!(system.shell(&connect).succeeds(), "");
 }
 
 #[test]

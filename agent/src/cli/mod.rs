@@ -12,6 +12,7 @@ mod init;
 pub mod input;
 mod interruption;
 mod key;
+mod kms_plugin;
 mod log;
 mod ls;
 mod metric;
@@ -58,6 +59,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Serve keys
     Server(server::Args),
+    /// Serve Kubernetes's KMS v2 on a Unix socket, as a client of a key server
+    KmsPlugin(kms_plugin::Args),
     /// Manage master keys, and encrypt with them
     #[command(subcommand)]
     Key(key::KeyCommand),
@@ -125,6 +128,7 @@ impl Command {
             Self::Init(command) => command.run(),
             Self::Doctor(command) => command.run(),
             Self::Server(command) => command.run(),
+            Self::KmsPlugin(command) => command.run(),
             Self::Key(command) => command.run(),
             Self::Policy(command) => command.run(),
             Self::Bundle(command) => command.run(),

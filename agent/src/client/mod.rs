@@ -46,6 +46,7 @@ pub struct Client {
     servers: Vec<Url>,
     identity: Identity,
     headers: HeaderMap,
+    timeout: Duration,
 }
 
 impl Client {
@@ -57,7 +58,8 @@ impl Client {
             .no_proxy()
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(None);
-        Ok(Self { http: http.build()?, servers, identity, headers: HeaderMap::new() })
+        let (headers, timeout) = (HeaderMap::new(), REPLY_TIMEOUT);
+        Ok(Self { http: http.build()?, servers, identity, headers, timeout })
     }
 
     /// One client for each server, with its address, for what must reach all of them.
@@ -70,6 +72,11 @@ impl Client {
     pub fn with_header(mut self, name: &'static str, value: &str) -> Result<Self> {
         self.headers.insert(name, value.parse()?);
         Ok(self)
+    }
+
+    /// The same client, waiting only this long for a reply.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     pub fn identity(&self) -> Identity {
@@ -94,7 +101,7 @@ impl Client {
 
     /// For routes whose reply is empty.
     pub fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Response> {
-        self.exchange(method, path, body, Some(REPLY_TIMEOUT))
+        self.exchange(method, path, body, Some(self.timeout))
     }
 
     /// Hands each line of an endless reply to `each`. The stream's end is an error.

@@ -9,6 +9,7 @@ pub mod bundle;
 pub mod config;
 pub mod credentials;
 pub mod kes;
+pub mod kms;
 pub mod messages;
 pub mod request;
 pub mod rules;
@@ -48,5 +49,5 @@ mod tests {
         )*};
     }
 
-    replay!(archive audit bundle config credentials kes messages request rules store take_over transit);
+    replay!(archive audit bundle config credentials kes kms messages request rules store take_over transit);
 }
