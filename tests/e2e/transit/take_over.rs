@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use kesbox_harness::{Run, Token, Vault, assert_mentions, unb64};
+use kesbox_harness::{Etcd, Run, Token, Vault, assert_mentions, unb64};
 
 use super::*;
 use crate::recover::{Custodians, back_up, lose_the_token};
@@ -292,4 +292,25 @@ fn no_other_key_is_planted_under_a_name() {
     let sealed = data(&client, "encrypt/own", json!({"plaintext": "", "context": "aGk="}));
     let unbound = json!({"ciphertext": sealed["ciphertext"]});
     refused(put(&client, "decrypt/own", unbound), 400, "authentication failed");
+}
+
+#[test]
+fn a_key_with_the_most_versions_fits_etcd_and_one_with_more_is_named() {
+    let (vault, etcd) = (vault_with(json!({"k": {"exportable": true}})), Etcd::cluster(1));
+    let (mut node, mut all) = (Node::configured(), Vec::new());
+    Custodians::of(etcd.attach(&mut node));
+    for version in 2..=400 {
+        ask(&vault, "keys/k/rotate", json!({}));
+        if [2, 400].contains(&version) {
+            all.extend(samples(&vault, "k"));
+        }
+    }
+    assert_mentions(&migrate(&vault, &node, &[]).run().stdout, &["more than 399 versions"]);
+    ask(&vault, "keys/k/config", json!({"min_decryption_version": 2}));
+    assert_eq!(report(&vault, &node, &[], 0)["added"], 1);
+    let client = node.start().root_client();
+    // Unwrapping so many can outlast one request on a busy machine.
+    let probe = || put(&client, "encrypt/k", json!({"plaintext": ""}));
+    kesbox_harness::eventually("the key is loaded", || probe().status == 200);
+    all_hold(&node, &all);
 }
