@@ -134,10 +134,7 @@ impl Args {
             self.conclude(&self.copy(session.as_ref(), &mut *source)?, &source)?;
         }
         let verdict = match session {
-            Some(session) if self.finish => match migrate::finish(&session)? {
-                true => "The move has ended, and keys can be created and rotated again.",
-                false => "No move was under way.",
-            },
+            Some(session) if self.finish => migrate::finish(&session)?,
             _ if self.kes.is_some() => {
                 "Clients can move now. kesbox creates and rotates no key until `migrate --finish`."
             }

@@ -85,6 +85,7 @@ fn an_order_needs_two_signatures_and_its_own_input_and_works_once() {
     let records = site.records_of(&order);
     assert_eq!(records.len(), 2);
     assert_eq!((&records[0]["action"], &records[1]["outcome"]), (&json!("order"), &json!("done")));
+    assert_contains(&site.carry_out("finish-move", &[]).succeeds(), "No move was under way");
 }
 
 #[test]

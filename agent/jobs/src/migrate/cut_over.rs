@@ -45,9 +45,12 @@ pub(super) fn begin(session: &Session, servers: &[&dyn Kes]) -> Result<()> {
     set_under_way(session, true, Change::new(Action::MigrateBegin).with("kes", addresses)).map(drop)
 }
 
-/// Returns whether a move was under way.
-pub fn finish(session: &Session) -> Result<bool> {
-    set_under_way(session, false, Change::new(Action::MigrateFinish))
+/// Returns what to tell the operator.
+pub fn finish(session: &Session) -> Result<&'static str> {
+    Ok(match set_under_way(session, false, Change::new(Action::MigrateFinish))? {
+        true => "The move has ended, and keys can be created and rotated again.",
+        false => "No move was under way.",
+    })
 }
 
 /// Returns how many keys were proved, and what is wrong with each of the others.

@@ -48,6 +48,8 @@ pub struct Order {
 pub enum Action {
     /// Add the keys of a KES store
     Migrate,
+    /// End a move from KES that was under way when the store's backup was made
+    FinishMove,
     /// Prove that the custodians' shares open a backup, and change nothing
     Rehearse,
     /// Rebuild the store on this HSM from a backup and the custodians' shares

@@ -200,6 +200,7 @@ fn carry_out(
             moved.show(&keys, false, out)?;
             moved.expect_complete()
         }
+        Action::FinishMove => writeln!(out, "{}", migrate::finish(session)?),
         Action::Rehearse => Opened::new(backup_of(order, input)?.backup, combine)?.rehearse(out),
         Action::Recover => {
             let copy = Opened::new(backup_of(order, input)?.backup, combine)?;
