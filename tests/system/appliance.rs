@@ -148,6 +148,9 @@ fn settings_need_two_signatures_this_fleet_and_a_higher_version() {
         assert_contains(&site.apply_settings().fails(), "set `bundles`, with `fleet: prod`");
     }
     site.config["bundles"] = bundles;
+    let version = std::mem::replace(&mut site.sheet["version"], json!(200_000_000_000_000_u64));
+    assert_contains(&site.apply_settings().fails(), "rises too far");
+    site.sheet["version"] = version;
     assert_eq!(site.status()["settings"]["version"], 1);
 
     site.fleet.sign(&site.fleet.secondary, &second).succeeds();
@@ -161,6 +164,33 @@ fn settings_need_two_signatures_this_fleet_and_a_higher_version() {
     site.apply_settings().succeeds();
     site.client().create_key("app");
     assert_contains(&site.apply(&second).fails(), "not newer");
+}
+
+#[test]
+fn no_agent_runs_on_into_other_settings_and_a_fault_in_disk_recovery_shows() {
+    let (appliance, mut site) = enrolled();
+    let note_certificate =
+        b"[Service]\nExecStopPost=/usr/bin/kesbox identity of /etc/kesbox/server.crt";
+    let mut edit = appliance.command(&["systemctl", "edit", "--runtime", "--stdin", "kesbox"]);
+    edit.run_with_input(note_certificate).success();
+    let [first, second] = [(); 2].map(|()| site.pki.server());
+    for server in [&first, &second] {
+        site.use_certificate(server);
+        site.apply_settings().succeeds();
+    }
+    let journal = || appliance.command(&["journalctl", "--output=cat"]).succeeds();
+    eventually("the agent has stopped under the first", || journal().contains(&first.identity));
+    assert!(!journal().contains(&second.identity));
+
+    // The key is due to be replaced, and the boot partition takes no new shares.
+    let shares = fs::read(appliance.path("boot/kesbox-recovery.json")).unwrap();
+    write(&appliance.path("boot/kesbox-recovery.used"), "");
+    fs::create_dir(appliance.path("boot/kesbox-recovery.room")).unwrap();
+    assert!(site.status()["disk_recovery_fault"].is_null());
+    appliance.command(&["systemctl", "restart", "kesbox-control"]).succeeds();
+    site.wait_for_status("the fault shows", |status| status["disk_recovery_fault"].is_string());
+    assert_eq!(fs::read(appliance.path("boot/kesbox-recovery.json")).unwrap(), shares);
+    assert!(appliance.path("state/appliance/disk-recovery.json").exists());
 }
 
 fn served_certificate(site: &Site) -> Vec<u8> {

@@ -83,6 +83,8 @@ pub struct Status {
     pub on_trial: Option<Change>,
     /// Why the latest settings on trial were undone, if they were, since the last boot.
     pub settings_undone: Option<String>,
+    /// Why the custodians' shares of the disk's key could not be issued or checked.
+    pub disk_recovery_fault: Option<String>,
     pub version: u64,
     /// The version of the latest update, if the appliance went back from it.
     pub rolled_back: Option<u64>,

@@ -54,14 +54,18 @@ impl Staged {
 }
 
 impl Installer {
-    /// With no settings, the appliance is as it was when new.
+    /// Leaves the agent stopped. With no settings, the appliance is as it was when new.
     pub fn install(&mut self, staged: Staged, settings: Option<&Settings>) -> Result<()> {
+        firewall::apply(settings.map(|settings| &settings.sheet.firewall))?;
+        configure_network(settings)?;
+        // Secrets are bound to the settings that they came with. An agent that ran on would pair
+        // its own trust file with the next settings' PIN, or its logged-in worker with their rules.
+        system::systemctl(&["stop", system::AGENT])?;
         let link = staged.0.path().join("link");
         symlink(&staged.0, &link)?;
         fs::rename(link, IN_FORCE)?;
         self.in_force = Some(staged);
-        firewall::apply(settings.map(|settings| &settings.sheet.firewall))?;
-        configure_network(settings)
+        Ok(())
     }
 }
 

@@ -59,6 +59,7 @@ struct View {
     /// Kept only in memory, so that a crash or a power cut undoes it too.
     trial: Option<Arc<Trial>>,
     undone: Option<String>,
+    disk_recovery_fault: Option<String>,
 }
 
 /// Brings the appliance up and serves the gateway for ever.

@@ -22,6 +22,7 @@ impl Control {
             }),
             on_trial: self.on_trial()?,
             settings_undone: view.undone,
+            disk_recovery_fault: view.disk_recovery_fault,
             version: system::version()?,
             rolled_back: self.rolled_back()?,
             agent: agent.health,

@@ -128,6 +128,7 @@ impl Control {
         );
         let mut view = self.view.lock();
         (view.confirmed, view.trial) = (Some(trial.settings.clone()), None);
+        view.disk_recovery_fault = None;
         Ok(Verdict::Confirmed)
     }
 
@@ -152,14 +153,15 @@ impl Control {
     /// Puts the confirmed settings in force, at boot or after a trial.
     pub(super) fn restore(&self, turn: &mut Installer) -> Result<()> {
         let Some(settings) = self.view().confirmed else {
-            system::systemctl(&["stop", AGENT])?;
             return turn.install(Staged::new(None)?, None);
         };
         turn.install(Staged::new(Some(&settings))?, Some(&settings))?;
         restart_agent_unwatched()?;
-        if let Err(error) = disk_recovery::entrust(&settings) {
-            tracing::error!("the custodians may be unable to unlock this disk: {error:#}");
-        }
+        let fault = disk_recovery::entrust(&settings)
+            .err()
+            .map(|error| format!("the custodians may be unable to unlock this disk: {error:#}"));
+        fault.iter().for_each(|fault| tracing::error!("{fault}"));
+        self.view.lock().disk_recovery_fault = fault;
         Ok(())
     }
 

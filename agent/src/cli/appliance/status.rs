@@ -39,6 +39,7 @@ impl Status {
             ("Rolled back", status.rolled_back.map(|version| format!("from image {version}"))),
             ("Settings", status.settings.map(|s| format!("{} ({})", s.version, s.digest))),
             ("Undone", status.settings_undone),
+            ("Fault", status.disk_recovery_fault),
             ("On trial", on_trial),
             ("Agent", Some(status.agent_says)),
             ("Failed units", Some(status.failed_units.join(" ")).filter(|units| !units.is_empty())),
