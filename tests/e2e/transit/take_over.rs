@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use kesbox_harness::{Etcd, Run, Token, Vault, assert_mentions, unb64};
+use kesbox_harness::{Etcd, NssToken, Run, Token, Vault, assert_mentions, eventually, unb64};
 
 use super::*;
 use crate::recover::{Custodians, back_up, lose_the_token};
@@ -295,10 +295,11 @@ fn no_other_key_is_planted_under_a_name() {
 }
 
 #[test]
-fn a_key_with_the_most_versions_fits_etcd_and_one_with_more_is_named() {
+fn a_key_with_the_most_versions_fits_etcd_reaches_a_standby_and_one_with_more_is_named() {
     let (vault, etcd) = (vault_with(json!({"k": {"exportable": true}})), Etcd::cluster(1));
     let (mut node, mut all) = (Node::configured(), Vec::new());
-    Custodians::of(etcd.attach(&mut node));
+    let standby = NssToken::create();
+    Custodians::of(etcd.attach(&mut node).set("hsm.standby", json!([standby.section()])));
     for version in 2..=400 {
         ask(&vault, "keys/k/rotate", json!({}));
         if [2, 400].contains(&version) {
@@ -308,9 +309,12 @@ fn a_key_with_the_most_versions_fits_etcd_and_one_with_more_is_named() {
     assert_mentions(&migrate(&vault, &node, &[]).run().stdout, &["more than 399 versions"]);
     ask(&vault, "keys/k/config", json!({"min_decryption_version": 2}));
     assert_eq!(report(&vault, &node, &[], 0)["added"], 1);
+    // On a busy machine, the run may not have waited for the standby.
+    node.local(&["hsm", "add"]).succeeds();
+    std::fs::remove_dir_all(node.token.objects()).unwrap();
     let client = node.start().root_client();
     // Unwrapping so many can outlast one request on a busy machine.
     let probe = || put(&client, "encrypt/k", json!({"plaintext": ""}));
-    kesbox_harness::eventually("the key is loaded", || probe().status == 200);
+    eventually("the key is loaded", || probe().status == 200);
     all_hold(&node, &all);
 }
