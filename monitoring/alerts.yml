@@ -64,6 +64,14 @@ groups:
         for: 1d
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} creates and rotates no key until kesbox migrate --finish is run."}
+      - alert: KesboxCopyFailing
+        expr: kesbox_fault{fault="copy_failing"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "The continuous copy fails on {{ $labels.instance }}, which may stop creates and rotations. Run kesbox status."}
+      - alert: KesboxCopyRepaired
+        expr: increase(kesbox_copy_repairs_total[1h]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} found files of the continuous copy damaged or missing, and wrote them again."}
       - alert: KesboxNoValidPolicy
         expr: kesbox_policy_valid == 0
         for: 1m

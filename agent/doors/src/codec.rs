@@ -87,6 +87,7 @@ pub fn status_of(failure: &Failure) -> StatusCode {
             | KeyError::Conflict,
         ) => StatusCode::CONFLICT,
         Failure::TooOften(..) | Failure::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
+        Failure::Key(KeyError::NotCopied(_)) => StatusCode::SERVICE_UNAVAILABLE,
         Failure::Key(_)
         | Failure::Lapsed(_)
         | Failure::Rules(RulesError::Conflict | RulesError::Failed(_)) => StatusCode::BAD_GATEWAY,

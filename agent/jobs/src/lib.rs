@@ -13,8 +13,10 @@ mod output;
 pub mod recover;
 pub mod rewrap;
 mod session;
+mod source;
 pub mod standbys;
 pub mod store;
 
 pub use output::{Meter, Output};
 pub use session::Session;
+pub use source::Source;

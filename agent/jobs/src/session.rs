@@ -9,6 +9,7 @@ use kesbox_audit::{Change, ChangeLog};
 use kesbox_base::files;
 use kesbox_keystore::hsm::Hsm;
 use kesbox_keystore::{KeyError, Keystore};
+use kesbox_node::artifacts::copy_place;
 use kesbox_node::config::Config;
 use kesbox_node::hsms::start_hsm;
 use tokio::runtime::{Builder, Runtime};
@@ -62,6 +63,7 @@ impl Session {
             // Starting an HSM would create the state folder, perhaps in a mistyped place.
             self.block_on(Keystore::check_joined(store, state))?;
             let keystore = self.block_on(Keystore::open(store, self.hsms()?, *cache, state))?;
+            keystore.set_copy(self.config.backup.as_ref().map(copy_place));
             // A job that could not log its change should learn so before it does the work.
             self.changes()?;
             Ok(keystore)
@@ -96,6 +98,18 @@ impl Session {
 
     fn changes(&self) -> Result<&ChangeLog> {
         once(&self.changes, || ChangeLog::open(&self.config.state))
+    }
+}
+
+/// No server may be running to take the job's changes to the continuous copy.
+impl Drop for Session {
+    fn drop(&mut self) {
+        let changed = self.keystore.get().filter(|keys| keys.counters().store_writes > 0);
+        if let Some(Err(error)) = changed.map(|keys| self.block_on(keys.follow_copy())) {
+            tracing::warn!(
+                "the continuous copy lacks this change until a server takes it there: {error}"
+            );
+        }
     }
 }
 

@@ -79,6 +79,7 @@ pub async fn run(node: &Arc<Node>) {
         report_readiness(node),
         node.watch_keys(),
         node.keystore.keep_copies(),
+        node.keystore.keep_continuous_copy(),
         node.kes_move.follow(&node.keystore),
         node.keep_saving_uses()
     );

@@ -7,7 +7,9 @@ use kesbox_base::files::MIB;
 use kesbox_keystore::{KeyError, Moment, Status, StoreError};
 
 use crate::failure::{Failure, Result};
-use crate::status::{ConfiguredHsm, DiskStatus, Fault, Faults, HsmStatus, NodeStatus, StoreStatus};
+use crate::status::{
+    ConfiguredHsm, CopyStatus, DiskStatus, Fault, Faults, HsmStatus, NodeStatus, StoreStatus,
+};
 use crate::{Node, VERSION};
 
 impl Node {
@@ -61,6 +63,9 @@ impl Node {
         if self.kes_move.was_under_way() {
             faults.insert(Fault::MovingFromKes, Failure::MovingFromKes.to_string());
         }
+        let copy = self.keystore.copy_status();
+        faults
+            .extend(copy.as_ref().and_then(|copy| Some((Fault::CopyFailing, copy.fault.clone()?))));
         NodeStatus {
             version: VERSION.to_owned(),
             started_at: self.started_at,
@@ -85,6 +90,12 @@ impl Node {
                 last_backup: keys.last_backup,
                 recovery_key: keys.recovery.map(|recovery| recovery.fingerprint().to_string()),
             },
+            copy: copy.map(|copy| CopyStatus {
+                place: copy.place,
+                writes_behind: copy.behind,
+                checked_at: copy.checked_at,
+                repairs: copy.repairs,
+            }),
             keys: self.key_watch.status(),
             disks,
             bundles: self.rule_source.report().status().cloned(),

@@ -1,7 +1,7 @@
 //! What a running server consists of. Doors get at its parts only through the gate.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::hsms::Hsms;
 use super::request_metrics::RequestMetrics;
+use crate::artifacts::copy_place;
 use crate::config::{ApiSettings, Config};
 use crate::disks::Disks;
 use crate::kes_move::KesMove;
@@ -71,6 +72,7 @@ impl Node {
         let hsms = Hsms::start(config)?;
         let keystore =
             Keystore::open(&config.store, hsms.handles(), config.cache, &config.state).await?;
+        keystore.set_copy(config.backup.as_ref().map(copy_place));
         let audit = AuditLog::open(&config.state, config.audit.clone(), hsms.clone())?;
         let rules = Arc::new(ArcSwap::from_pointee(Rules::refuse_all()));
         let changes = audit.changes().clone();
@@ -117,6 +119,8 @@ impl Node {
     /// Writes the last audit records. Call it once no request is left.
     pub async fn close(&self) -> Result<()> {
         self.save_last_uses().await;
+        // What it misses follows at the next start, or from another node.
+        tokio::time::timeout(Duration::from_secs(3), self.keystore.follow_copy()).await.ok();
         self.audit.shutdown().await
     }
 }

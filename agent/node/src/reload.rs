@@ -11,6 +11,7 @@ use tokio::signal::unix::Signal;
 
 use super::background;
 use super::node::{Node, Settings};
+use crate::artifacts::copy_place;
 use crate::config::{Config, Overrides};
 use kesbox_base::console;
 
@@ -104,6 +105,7 @@ impl Reloader {
         node.audit.changes().configure(change, replace).await.inspect_err(try_again)??;
 
         node.keystore.set_cache(config.cache);
+        node.keystore.set_copy(config.backup.as_ref().map(copy_place));
         node.rule_source.lease.set_length(config.cache.lease());
         console::set_levels(config.log.error, config.log.audit);
         for (setting, is_same) in [

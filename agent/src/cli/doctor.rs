@@ -1,13 +1,14 @@
 //! `kesbox doctor`: tries each part of a set-up, and says how to mend what is wrong.
 
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use kesbox_jobs::Session;
-use kesbox_keystore::Status;
 use kesbox_keystore::hsm::Worker;
+use kesbox_keystore::{Status, StoreSettings};
+use kesbox_node::artifacts::Location;
 use kesbox_node::disks::Disks;
 use kesbox_node::status::{ConfiguredHsm, Fault};
 use kesbox_policy::Expected;
@@ -15,7 +16,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 use serde_json::json;
 
-use super::output::{Inert, date, print_json, print_line};
+use super::output::{Inert, cost_of_a_dead_disk, date, print_json, print_line};
 use crate::bundles::read_trust;
 use crate::config::{BundleSettings, Config, Overrides};
 use crate::files::MIB;
@@ -159,7 +160,7 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
             "there is no recovery key; add one with `kesbox recover custodians`",
         ),
         (
-            status.versions_in_no_backup > 0,
+            status.versions_in_no_backup > 0 && config.backup.is_none(),
             "some key versions are in no backup; run `kesbox backup`",
         ),
         (
@@ -173,6 +174,31 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
         ),
     ] {
         findings.extend(applies.then(|| Warning(warning.into())));
+    }
+    findings.extend(continuous_copy(&session)?);
+    Ok(findings)
+}
+
+fn continuous_copy(session: &Session) -> Result<Vec<Finding>> {
+    let (config, keystore) = (&session.config, session.keystore()?);
+    let (status, copy) = (keystore.status(), keystore.copy_status());
+    let Some(place) = copy.as_ref().and_then(|copy| copy.place.as_ref()) else {
+        let remedy = "this node creates no key until it has `backup.to` as the others do";
+        ensure!(copy.is_none(), "the store keeps a continuous copy; {remedy}");
+        let cost = status.recovery.map(|_| cost_of_a_dead_disk(status.versions_in_no_backup));
+        return Ok(Vec::from_iter(cost.map(|cost| Warning(format!("no continuous copy: {cost}")))));
+    };
+    let mut findings = vec![Good(match session.block_on(keystore.inspect_copy())? {
+        true => format!("the continuous copy in {place} reads back whole"),
+        false => format!("the server will begin the continuous copy in {place}"),
+    })];
+    let disk = |path: &Path| path.metadata().ok().map(|file| file.dev());
+    let folder = config.backup.as_ref().map(|backup| &backup.location);
+    if let (Some(Location::Folder(folder)), StoreSettings::Sqlite { path }) =
+        (folder, &config.store)
+        && disk(folder) == disk(path)
+    {
+        findings.push(Warning("it is on the store's own disk, and would die with it".into()));
     }
     Ok(findings)
 }

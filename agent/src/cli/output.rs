@@ -121,3 +121,11 @@ impl Format {
 fn width_of(cell: &str) -> usize {
     cell.chars().count().min(100)
 }
+
+/// For a store that has custodians, and no continuous copy.
+pub fn cost_of_a_dead_disk(versions: u64) -> String {
+    format!(
+        "a dead disk would cost all data under the {versions} key versions that are in no backup, \
+         and undo the deletes and blocks since the last one; set `backup.to`"
+    )
+}

@@ -1,12 +1,10 @@
 //! `kesbox store`: checking the key store, and putting it right.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use kesbox_jobs::Session;
+use anyhow::{Result, ensure};
 use kesbox_jobs::store::{self, NamedBackup};
-use kesbox_keystore::Backup;
+use kesbox_jobs::{Session, Source};
 
 use super::interruption;
 use super::terminal::Terminal;
@@ -38,15 +36,18 @@ enum Command {
     },
     /// Put back the header or single records that are damaged or missing, from a backup
     Mend {
-        /// Not needed for the header, a bundle or blocks, of which this node has its own copies
+        /// A file or a continuous copy. Not needed for the header, a bundle or blocks, of which this node has its own copies
         backup: Option<PathBuf>,
         #[command(flatten)]
         config: ConfigArg,
     },
     /// Write a backup into an empty store, SQLite or etcd
     Restore {
-        /// A file from `kesbox backup`
+        /// A file from `kesbox backup`, or the folder or s3:// address of a continuous copy
         backup: PathBuf,
+        /// Go on although files of the continuous copy are damaged or missing
+        #[arg(long)]
+        accept_damage: bool,
         #[command(flatten)]
         config: ConfigArg,
     },
@@ -67,12 +68,20 @@ impl Args {
             }
             Command::Mend { backup, config } => {
                 let session = config.session()?;
-                let backup = backup.as_deref().map(read_backup).transpose()?;
+                let backup =
+                    backup.as_deref().map(|place| read_backup(place, &session)).transpose()?;
                 store::mend(&session, backup.as_ref(), &Terminal)
             }
-            Command::Restore { backup, config } => {
+            Command::Restore { backup, accept_damage, config } => {
                 interruption::explain(interruption::OF_RESTORE)?;
-                store::restore(&config.session()?, &read_backup(&backup)?, &Terminal)
+                let session = config.session()?;
+                let from = read_backup(&backup, &session)?;
+                ensure!(
+                    accept_damage || from.backup.gaps.is_empty(),
+                    "{}; nothing has been changed. Use another backup, or add --accept-damage",
+                    from.backup.gaps.join("; ")
+                );
+                store::restore(&session, &from, &Terminal)
             }
         }
     }
@@ -84,7 +93,7 @@ impl ConfigArg {
     }
 }
 
-pub fn read_backup(path: &Path) -> Result<NamedBackup> {
-    let (backup, name) = (File::open(path).and_then(Backup::read), path.display().to_string());
-    Ok(NamedBackup { backup: backup.with_context(|| format!("cannot read {name}"))?, name })
+fn read_backup(place: &Path, session: &Session) -> Result<NamedBackup> {
+    let backup = Source::at(place, Some(&session.config))?.open_with_hsm(session)?;
+    Ok(NamedBackup { backup, name: place.display().to_string() })
 }

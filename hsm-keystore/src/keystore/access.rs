@@ -80,6 +80,17 @@ impl Write {
         self.unchanged.extend(path::shelves(&found.name).into_iter().zip(found.shelves.clone()));
     }
 
+    /// The paths that it alters and `changes` does not tell of. Format 1 has no use for them.
+    fn unannounced(&self, auth: &Authenticator) -> Vec<String> {
+        let is_announced = |name| {
+            self.changes.iter().any(|it| matches!(&it.subject, Subject::Key(key) if key == name))
+        };
+        let altered =
+            self.entries.iter().filter(|it| auth.format() > 1 && !self.unchanged.contains(it));
+        let paths = altered.map(|(path, _)| path);
+        paths.filter(|path| !path::name_in(path).is_some_and(is_announced)).cloned().collect()
+    }
+
     pub fn of_header(header: Header) -> Self {
         Self { header: Some(header), ..Self::default() }
     }
@@ -165,6 +176,7 @@ impl Inner {
     ///
     /// Taking the journal's next place is the condition that makes all writes serial.
     pub(super) async fn commit_once(&self, view: &View, write: &Write) -> Result<bool> {
+        self.secure(view, write).await?;
         let attempts = Attempts::new();
         let queueing = async {
             let _place =
@@ -184,6 +196,7 @@ impl Inner {
             }
             let (changes, given_up) = (write.changes.clone(), write.given_up.clone());
             let next = tip.next(auth, header, write.new_versions, changes, given_up);
+            let next = next.also_writing(auth, write.unannounced(auth));
             let mut transaction = Transaction {
                 expect: vec![
                     (next.path(), None),

@@ -16,6 +16,8 @@ use crate::store::{Scratch, Store, StoreError, StoreSettings};
 pub struct Backup {
     pub(super) entries: Scratch,
     pub(super) taken_at: Timestamp,
+    /// What was damaged or missing in the continuous copy that it was made from.
+    pub gaps: Vec<String>,
 }
 
 impl Backup {
@@ -30,7 +32,7 @@ impl Backup {
         let taken_at = backup_file::read(file, |(path, value)| {
             entries.put(&path, &value).map_err(io::Error::other)
         })?;
-        Ok(Self { entries, taken_at })
+        Ok(Self { entries, taken_at, gaps: Vec::new() })
     }
 
     pub fn write(&self, file: impl Write) -> io::Result<()> {
@@ -73,7 +75,7 @@ impl Backup {
         if entries.get(path::HEADER)?.is_none() {
             return Err(absence_of(store).await.into());
         }
-        Ok(Self { entries, taken_at })
+        Ok(Self { entries, taken_at, gaps: Vec::new() })
     }
 
     pub(super) fn stored_header(&self) -> Result<Vec<u8>> {

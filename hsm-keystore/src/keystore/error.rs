@@ -44,6 +44,15 @@ pub enum KeyError {
     /// Nothing was written. The [`Approver`](super::Approver) knows why.
     #[error("it was refused before it was committed")]
     NotApproved,
+    /// Nothing was written to the store.
+    #[error(
+        "the continuous copy (backup.to) cannot be written, so keys cannot be created or rotated; \
+         `kesbox status` says why"
+    )]
+    NotCopied(#[source] Box<Self>),
+    /// A fault of the continuous copy or of its place.
+    #[error("{0}")]
+    Copy(String),
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]

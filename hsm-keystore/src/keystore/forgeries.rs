@@ -24,7 +24,7 @@ fn simulated_hsm(label: &str, state: &TempDir) -> Hsm {
 }
 
 /// It has one key, named "key".
-async fn keystore(hardware: &Hardware, state: &TempDir) -> Keystore {
+pub(super) async fn keystore(hardware: &Hardware, state: &TempDir) -> Keystore {
     hardware.plug_in();
     let hsm = simulated_hsm("unused", state);
     let etcd = EtcdSettings { endpoints: Vec::new(), prefix: String::new(), tls: None };

@@ -52,7 +52,8 @@ pub struct Status {
     /// How long warm keys would still be served if no check passed from now on.
     pub lease_left: Duration,
     pub cached_keys: usize,
-    /// Versions made since the latest backup began, even if purged since.
+    /// Versions made since the latest backup began, even if purged since. None while the
+    /// continuous copy is sound.
     pub versions_in_no_backup: u64,
     pub last_backup: Option<Timestamp>,
     pub rewrapping: bool,
@@ -110,7 +111,10 @@ impl Keystore {
             went_back: view.is_some_and(|view| view.tip.is_err()),
             lease_left: health.lease_left(),
             cached_keys: self.inner.cache.len(),
-            versions_in_no_backup: made.saturating_sub(backup.map_or(0, |b| b.versions_made)),
+            versions_in_no_backup: match self.inner.copier.is_sound() {
+                true => 0,
+                false => made.saturating_sub(backup.map_or(0, |b| b.versions_made)),
+            },
             last_backup: backup.map(|backup| backup.at),
             rewrapping: view.is_some_and(|view| view.header.previous.is_some()),
             format: view.map(|view| view.auth.format()),

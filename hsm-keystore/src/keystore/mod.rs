@@ -8,6 +8,7 @@ mod approval;
 mod backup;
 mod backup_file;
 mod cache;
+mod continuous;
 mod documents;
 mod draft;
 mod edits;
@@ -54,6 +55,7 @@ use zeroize::Zeroizing;
 pub use approval::Approver;
 pub use backup::Backup;
 pub use cache::CacheSettings;
+pub use continuous::{ContinuousCopy, CopyStatus, Destination, Stamp};
 pub use documents::{Document, LARGEST_DOCUMENT};
 pub use error::KeyError;
 pub use follow::Confirmation;
@@ -87,6 +89,7 @@ pub struct Keystore {
 }
 
 struct Inner {
+    own: std::sync::Weak<Self>,
     store: Store,
     seen: seen::SeenLog,
     keyring: Keyring,
@@ -94,6 +97,7 @@ struct Inner {
     missing_copies: AtomicU64,
     cache: Arc<Cache>,
     usage: usage::Usage,
+    copier: continuous::Copier,
     runtime: Handle,
     /// `None` until the HSM has given up the store key.
     view: ArcSwapOption<follow::View>,

@@ -67,14 +67,19 @@ impl Backup {
     }
 
     /// Prepares a copy that may be out of date for becoming a store. With `must_resume`, that
-    /// store will await a bundle that names a new random ID.
+    /// store will await a bundle that names a new random ID. It keeps a continuous copy only once
+    /// one of its own nodes has begun one.
     pub async fn start_afresh(&self, hsms: Vec<Hsm>, must_resume: bool) -> Result<()> {
-        if !must_resume {
+        if !must_resume && self.unchecked_header()?.continuous_copy.is_none() {
             return Ok(());
         }
         let auth = Keyring::new(hsms).unlock(&self.unchecked_header()?).await?;
         let old = auth.decode_header(&self.stored_header()?)?;
-        let header = Header { resumes: Some(Id::random()), ..old.successor() };
+        let header = Header {
+            resumes: must_resume.then(Id::random),
+            continuous_copy: None,
+            ..old.successor()
+        };
         let header = auth.encode(path::HEADER, &header);
         // A journal whose end is unusable stays so, until that loss is accepted.
         if let Some(last) = self.tip(&auth)? {

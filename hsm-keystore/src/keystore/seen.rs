@@ -23,6 +23,7 @@ use crate::store::{Store, StoreError, StoreSettings, Transaction};
 const FORMAT: u8 = 1;
 const MARK: &str = "mark";
 const HEADER: &str = "header";
+const COPY: &str = "copy";
 /// Edits in one transaction of a reset.
 const MOST_RESET: usize = 5_000;
 
@@ -115,6 +116,22 @@ impl SeenLog {
         let changes = entries.iter().flat_map(|tip| &tip.entry.changes);
         let edits = changes.map(|change| (path_of(&change.subject), Some(json(&change.edit))));
         self.write(Some(from), Mark { position, ..from }, edits.collect()).await.map(drop)
+    }
+
+    /// This node's `backup.to` when it last found that continuous copy, or first looked for it.
+    pub async fn copy_place(&self, copy: Id) -> Result<Option<String>> {
+        let Some(stored) = self.get(COPY).await? else { return Ok(None) };
+        let (kept, place): (Id, _) = self.parse(&stored)?;
+        Ok((kept == copy).then_some(place))
+    }
+
+    pub async fn keep_copy_place(&self, copy: Id, place: &str) -> Result<()> {
+        if self.copy_place(copy).await?.as_deref() != Some(place) {
+            let write = vec![(COPY.into(), Some(json(&(copy, place))))];
+            let keeping = self.file.commit(Transaction { expect: Vec::new(), write });
+            keeping.await.map_err(|error| self.unusable(error))?;
+        }
+        Ok(())
     }
 
     pub async fn header(&self) -> Result<Option<Vec<u8>>> {

@@ -73,6 +73,7 @@ impl Keystore {
             documents: BTreeMap::new(),
             epoch: Some(auth.describe()),
             resumes: None,
+            continuous_copy: None,
         };
         let header = auth.encode(path::HEADER, &header);
         let tip = Tip::first(&auth, 0, &header, 0);
@@ -119,13 +120,15 @@ impl Keystore {
     ) -> Result<Self> {
         let (store, seen) = (Store::open(settings).await?, SeenLog::open(state).await?);
         let mark = mark_for(&store, &seen).await?;
-        let inner = Arc::new(Inner {
+        let inner = Arc::new_cyclic(|own| Inner {
+            own: own.clone(),
             store,
             seen,
             keyring: Keyring::new(hsms),
             missing_copies: 0.into(),
             cache: Cache::new().into(),
             usage: Default::default(),
+            copier: Default::default(),
             runtime: Handle::current(),
             view: None.into(),
             follower: Follower::new(mark).into(),

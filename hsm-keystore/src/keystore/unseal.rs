@@ -38,17 +38,20 @@ struct Rebuilt {
     new_versions: u64,
 }
 
+impl Header {
+    /// Opens the store key of an unchecked header.
+    pub(super) fn unlock_with(&self, key: &RecoveryKey) -> Result<Authenticator> {
+        let none = || KeyError::Setup("this store has no recovery key".into());
+        let sealed = &self.recovery.as_ref().ok_or_else(none)?.sealed_store_key.0;
+        let store_key = (key.open(sealed, &self.store.store_key_binding(self.epoch())))
+            .map_err(|error| KeyError::Damaged(format!("the store's header: {error}")))?;
+        Authenticator::of(self, &store_key)
+    }
+}
+
 impl Backup {
     pub fn unseal(self, key: &RecoveryKey) -> Result<Unsealed<'_>> {
-        let unchecked = self.unchecked_header()?;
-        let binding = unchecked.store.store_key_binding(unchecked.epoch());
-        let recovery = unchecked
-            .recovery
-            .as_ref()
-            .ok_or_else(|| KeyError::Setup("this store has no recovery key".into()))?;
-        let store_key = (key.open(&recovery.sealed_store_key.0, &binding))
-            .map_err(|error| KeyError::Damaged(format!("the store's header: {error}")))?;
-        let auth = Authenticator::of(&unchecked, &store_key)?;
+        let auth = self.unchecked_header()?.unlock_with(key)?;
         let header = auth.decode_header(&self.stored_header()?)?;
         let contents = self.contents(&auth)?;
         Ok(Unsealed { backup: self, key, auth, header, contents })
@@ -95,7 +98,7 @@ impl Unsealed<'_> {
         let documents = (contents.damaged.iter())
             .filter(|(subject, _)| matches!(subject, Subject::Document(_)))
             .map(|(_, fault)| fault.to_string());
-        Ok(journal.into_iter().chain(losses).chain(documents).collect())
+        Ok(self.backup.gaps.iter().cloned().chain(journal).chain(losses).chain(documents).collect())
     }
 
     /// The same store under the wrapping key in `hsm`, which is created or adopted. It goes on from

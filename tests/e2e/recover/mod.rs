@@ -1,5 +1,6 @@
 //! `kesbox recover`, with real tokens that really get destroyed.
 
+mod continuous;
 mod custodians;
 mod export;
 mod large;
@@ -87,6 +88,10 @@ pub fn back_up(node: &Node, name: &str) -> PathBuf {
 /// Stops the node and destroys its token. Returns an uninitialised node with a blank one.
 pub fn lose_the_token(node: &mut Node) -> Node {
     node.stop();
+    destroy_the_token(node)
+}
+
+fn destroy_the_token(node: &Node) -> Node {
     fs::remove_dir_all(node.token.objects()).unwrap();
     Node::with(node.pki.clone(), Token::create().into(), node.root.clone())
 }

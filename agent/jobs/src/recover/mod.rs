@@ -16,7 +16,7 @@ use kesbox_policy::Quoted;
 
 use self::export::{Exported, export_to_kes};
 use self::inventory::Inventory;
-use crate::{Output, Session, inheritance, standbys};
+use crate::{Output, Session, Source, inheritance, standbys};
 
 /// A copy with its recovery key.
 pub struct Opened {
@@ -24,21 +24,15 @@ pub struct Opened {
     key: RecoveryKey,
 }
 
-/// What a copy says of its recovery key. Only putting that key together proves it.
-pub fn recovery_of(backup: &Backup) -> Result<RecoveryInfo> {
-    backup.recovery()?.context(
-        "this store was made with --no-recovery, so only its HSM can open it; while that works, \
-         `kesbox recover custodians` gives it a recovery key",
-    )
-}
-
 impl Opened {
     /// `combine` puts the recovery key together from the custodians' shares.
     pub fn new(
-        backup: Backup,
+        source: impl Into<Source>,
         combine: impl FnOnce(&RecoveryInfo) -> Result<RecoveryKey>,
     ) -> Result<Self> {
-        Ok(Self { key: combine(&recovery_of(&backup)?)?, backup })
+        let source = source.into();
+        let key = combine(&source.recovery()?)?;
+        Ok(Self { backup: source.open_with_key(&key)?, key })
     }
 
     /// Proves that the shares open every key, and changes nothing.

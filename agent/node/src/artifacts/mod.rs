@@ -3,7 +3,9 @@
 //! It holds `bundles/<digest>.tar.gz` and a pointer `fleets/<fleet>`. Nothing in it is trusted:
 //! what comes out of here is bytes, for the caller to verify.
 
+mod copy_place;
 mod folder;
+mod kms_probe;
 mod s3;
 mod web;
 
@@ -17,6 +19,7 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use kesbox_policy::{Digest, is_valid_name};
 
+pub use copy_place::copy_place;
 pub use s3::S3Settings;
 
 /// How long one operation may take, retries included.
@@ -105,7 +108,7 @@ pub struct ArtifactStore {
 
 enum Backend {
     Folder(folder::Folder),
-    S3(s3::Bucket),
+    S3(Box<s3::Bucket>),
     Web(web::Site),
 }
 
@@ -116,7 +119,7 @@ impl ArtifactStore {
         let backend = match location {
             Location::Folder(path) => Ok(Backend::Folder(folder::Folder::new(path))),
             Location::S3 { bucket, prefix } => {
-                s3::Bucket::open(bucket, prefix, s3, ca.as_deref()).map(Backend::S3)
+                s3::Bucket::open(bucket, prefix, s3, ca.as_deref()).map(|it| Backend::S3(it.into()))
             }
             Location::Https(url) => web::Site::open(url, ca.as_deref()).map(Backend::Web),
         };

@@ -1,10 +1,12 @@
 //! An artifact store in an S3 bucket.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt};
+use kesbox_keystore::Stamp;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::client::{HttpClient, HttpConnector};
 use object_store::path::Path as Key;
@@ -13,6 +15,7 @@ use object_store::{
 };
 use zeroize::Zeroizing;
 
+use super::kms_probe::Probe;
 use super::{LISTING_LIMIT, POINTER_LIMIT, POINTER_MOVED, download};
 use crate::tls::client::{self, Trust};
 
@@ -28,6 +31,8 @@ pub struct S3Settings {
 
 pub struct Bucket {
     client: AmazonS3,
+    /// Amazon's own service needs none.
+    probe: Option<Probe>,
     prefix: String,
 }
 
@@ -75,12 +80,13 @@ impl Bucket {
 
         let mut allows_http = false;
         let endpoint = settings.endpoint.clone().or_else(|| variable("AWS_ENDPOINT_URL_S3"));
-        if let Some(endpoint) = endpoint.or_else(|| variable("AWS_ENDPOINT_URL")) {
-            let url = reqwest::Url::parse(&endpoint)
+        let endpoint = endpoint.or_else(|| variable("AWS_ENDPOINT_URL"));
+        if let Some(endpoint) = &endpoint {
+            let url = reqwest::Url::parse(endpoint)
                 .ok()
                 .filter(|url| matches!(url.scheme(), "http" | "https"))
                 .with_context(|| format!("{endpoint:?} is not an endpoint like https://s3:9000"))?;
-            // Bundles are signed and hold no secret, and requests never carry the secret key.
+            // Bundles are signed, the copy is encrypted, and requests never carry the secret key.
             allows_http = url.scheme() == "http";
             builder = builder.with_endpoint(url);
         }
@@ -91,15 +97,17 @@ impl Bucket {
             .redirect(reqwest::redirect::Policy::none())
             .https_only(!allows_http)
             .connect_timeout(Duration::from_secs(5))
-            .timeout(Duration::from_secs(30));
-        let builder = builder.with_http_connector(Connector(http.build()?));
+            .timeout(Duration::from_secs(30))
+            .build()?;
+        let builder = builder.with_http_connector(Connector(http.clone()));
         let retry = RetryConfig {
             max_retries: 2,
             retry_timeout: Duration::from_secs(10),
             ..RetryConfig::default()
         };
-        let client = builder.with_allow_http(allows_http).with_retry(retry).build()?;
-        Ok(Self { client, prefix: prefix.to_owned() })
+        let builder = builder.with_allow_http(allows_http);
+        let probe = endpoint.map(|_| Probe { builder: builder.clone(), http });
+        Ok(Self { client: builder.with_retry(retry).build()?, probe, prefix: prefix.to_owned() })
     }
 
     pub async fn read(&self, path: &str, limit: u64) -> Result<Option<Vec<u8>>> {
@@ -116,6 +124,35 @@ impl Bucket {
 
     pub async fn write(&self, path: &str, content: Vec<u8>) -> Result<()> {
         self.client.put(&self.key(path)?, content.into()).await.map(drop).map_err(explain)
+    }
+
+    /// The objects directly under the prefix.
+    pub async fn stamps(&self) -> Result<BTreeMap<String, Stamp>> {
+        let folder = Key::parse(&self.prefix)?;
+        let objects =
+            self.client.list_with_delimiter(Some(&folder)).await.map_err(explain)?.objects;
+        ensure!(objects.len() <= LISTING_LIMIT, "it has over {LISTING_LIMIT} objects");
+        let stamped = objects.into_iter().filter_map(|object| {
+            let stamp = Stamp { size: object.size, modified: object.last_modified.into() };
+            Some((object.location.filename()?.to_owned(), stamp))
+        });
+        Ok(stamped.collect())
+    }
+
+    pub async fn has(&self, path: &str) -> Result<bool> {
+        match self.client.head(&self.key(path)?).await {
+            Err(Error::NotFound { .. }) => Ok(false),
+            found => found.map(|_| true).map_err(explain),
+        }
+    }
+
+    pub async fn remove(&self, path: &str) -> Result<()> {
+        self.client.delete(&self.key(path)?).await.map_err(explain)
+    }
+
+    pub async fn master_key(&self) -> Result<Option<String>> {
+        let Some(probe) = &self.probe else { return Ok(None) };
+        probe.master_key(&self.key("kesbox-probe")?).await
     }
 
     /// Writes a pointer if `check` accepts its present content, and that is still there.

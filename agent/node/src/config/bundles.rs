@@ -33,7 +33,7 @@ pub(super) struct Section {
 
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
-struct S3 {
+pub(super) struct S3 {
     endpoint: Option<Scalar<String>>,
     region: Option<Scalar<String>>,
     access_key: Option<Scalar<String>>,
@@ -46,21 +46,28 @@ impl Section {
         ensure!(is_valid_name(&fleet), "bundles.fleet: {} is not a valid name", Quoted(&fleet));
         let poll = duration(self.poll).unwrap_or(Duration::from_secs(10));
         ensure!(!poll.is_zero(), "bundles.poll must be more than zero");
-        let S3 { endpoint, region, access_key, secret_key } = self.s3.unwrap_or_default();
-        ensure!(
-            access_key.is_some() == secret_key.is_some(),
-            "bundles.s3: set both `access_key` and `secret_key`, or neither"
-        );
-        let secret_key = secret_key.map(|Scalar(secret)| Zeroizing::new(secret));
+        let s3 = self.s3.unwrap_or_default().settings("bundles")?;
         let store = self.store.map(|Scalar(location)| ArtifactSettings {
             location: location.relative_to(base),
             ca: self.ca.map(|Scalar(ca)| base.join(ca)),
-            s3: S3Settings {
-                endpoint: endpoint.map(Scalar::into_inner),
-                region: region.map(Scalar::into_inner),
-                credentials: access_key.map(Scalar::into_inner).zip(secret_key),
-            },
+            s3,
         });
         Ok(BundleSettings { fleet, trust: base.join(self.trust.0), store, poll })
+    }
+}
+
+impl S3 {
+    pub(super) fn settings(self, section: &str) -> Result<S3Settings> {
+        let Self { endpoint, region, access_key, secret_key } = self;
+        ensure!(
+            access_key.is_some() == secret_key.is_some(),
+            "{section}.s3: set both `access_key` and `secret_key`, or neither"
+        );
+        let secret_key = secret_key.map(|Scalar(secret)| Zeroizing::new(secret));
+        Ok(S3Settings {
+            endpoint: endpoint.map(Scalar::into_inner),
+            region: region.map(Scalar::into_inner),
+            credentials: access_key.map(Scalar::into_inner).zip(secret_key),
+        })
     }
 }

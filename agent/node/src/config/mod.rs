@@ -3,6 +3,7 @@
 //! Relative paths start from the file's own folder, so that every command finds the same store.
 
 mod api;
+mod backup;
 mod bundles;
 mod hsm;
 mod keystore;
@@ -28,6 +29,7 @@ pub use self::bundles::BundleSettings;
 pub use self::hsm::setting_of as hsm_setting;
 pub use self::log::LogSettings;
 use self::scalar::{Scalar, Switch, read_yaml};
+use crate::artifacts::ArtifactSettings;
 use crate::tls::TlsSettings;
 use kesbox_audit::{Action, AuditSettings, Change};
 use kesbox_base::files;
@@ -46,6 +48,8 @@ pub struct Config {
     pub store: StoreSettings,
     /// The certificates and key that `store` was read from.
     pub store_files: Vec<PathBuf>,
+    /// Where the continuous copy goes.
+    pub backup: Option<ArtifactSettings>,
     pub cache: CacheSettings,
     /// Without these, `policies` are in force.
     pub bundles: Option<BundleSettings>,
@@ -169,6 +173,7 @@ struct File {
     state: Option<Scalar<PathBuf>>,
     hsm: Option<hsm::Section>,
     keystore: keystore::Section,
+    backup: Option<backup::Section>,
     cache: Option<keystore::CacheSection>,
     bundles: Option<bundles::Section>,
     policy: Option<policy::Section>,
@@ -219,6 +224,7 @@ impl File {
             next_hsm,
             store_files: self.keystore.files(base),
             store: self.keystore.settings(base)?,
+            backup: self.backup.map(|backup| backup.settings(base)).transpose()?,
             cache: self.cache.unwrap_or_default().settings(),
             bundles: self.bundles.map(|bundles| bundles.settings(base)).transpose()?,
             policies,

@@ -25,6 +25,8 @@ pub struct NodeStatus {
     pub faults: BTreeMap<String, String>,
     pub hsm: HsmStatus,
     pub store: StoreStatus,
+    /// Absent if no continuous copy is kept.
+    pub copy: Option<CopyStatus>,
     #[serde(default)]
     pub keys: KeysStatus,
     #[serde(default)]
@@ -67,6 +69,16 @@ pub struct StoreStatus {
     pub last_backup: Option<Timestamp>,
     /// The recovery key's fingerprint, if the store has one.
     pub recovery_key: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CopyStatus {
+    /// Absent on a node that lacks `backup.to`, though its store keeps a copy.
+    pub place: Option<String>,
+    /// Absent while no sound copy is known.
+    pub writes_behind: Option<u64>,
+    pub checked_at: Option<Timestamp>,
+    pub repairs: u64,
 }
 
 /// Each list holds only the first few of its count.
@@ -115,10 +127,11 @@ pub enum Fault {
     DiskNearlyFull,
     NoRoomForChanges,
     MovingFromKes,
+    CopyFailing,
 }
 
 impl Fault {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::HsmMissing,
         Self::CopiesMissing,
         Self::StoreHung,
@@ -129,6 +142,7 @@ impl Fault {
         Self::DiskNearlyFull,
         Self::NoRoomForChanges,
         Self::MovingFromKes,
+        Self::CopyFailing,
     ];
 
     /// In `status`, `doctor`, the metric's label and the alerts.
@@ -144,6 +158,7 @@ impl Fault {
             Self::DiskNearlyFull => "disk_nearly_full",
             Self::NoRoomForChanges => "no_room_for_changes",
             Self::MovingFromKes => "moving_from_kes",
+            Self::CopyFailing => "copy_failing",
         }
     }
 }

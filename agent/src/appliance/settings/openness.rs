@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::config::scalar::{parse_yaml, variable_in};
 
 /// Their values prove who the appliance is, and decide nothing about whom it trusts.
-const CREDENTIALS: [&str; 8] = [
+const CREDENTIALS: [&str; 10] = [
     "tls.key",
     "tls.password",
     "hsm.pin_file",
@@ -18,16 +18,19 @@ const CREDENTIALS: [&str; 8] = [
     "keystore.etcd.tls.key",
     "bundles.s3.access_key",
     "bundles.s3.secret_key",
+    "backup.s3.access_key",
+    "backup.s3.secret_key",
 ];
 
 /// The other settings that name a file.
-const FILES: [&str; 6] = [
+const FILES: [&str; 7] = [
     "tls.cert",
     "tls.ca",
     "keystore.etcd.tls.ca",
     "keystore.etcd.tls.cert",
     "bundles.trust",
     "bundles.ca",
+    "backup.ca",
 ];
 
 /// The image's own files, which were signed with it, and the settings under `/etc/kesbox`.

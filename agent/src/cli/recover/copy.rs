@@ -1,21 +1,21 @@
-//! Naming a copy of the store: a backup, or a store whose HSM is gone.
+//! Naming a copy of the store: a backup, a continuous copy, or a store whose HSM is gone.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use kesbox_jobs::Session;
-use kesbox_jobs::recover::{Opened, recovery_of};
+use kesbox_jobs::recover::Opened;
+use kesbox_jobs::{Session, Source};
 use kesbox_keystore::Backup;
 
 use super::shares::ShareArgs;
 use crate::cli::output::{date, print_rows};
-use crate::cli::store::read_backup;
+use crate::config::Config;
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct CopyArgs {
-    /// A file made by `kesbox backup`
-    #[arg(long, value_name = "FILE")]
+    /// A file made by `kesbox backup`, or the folder or s3:// address of a continuous copy
+    #[arg(long, value_name = "COPY")]
     backup: Option<PathBuf>,
 
     /// A configuration file whose key store is to be read instead
@@ -25,8 +25,8 @@ pub struct CopyArgs {
 
 impl CopyArgs {
     pub fn show(&self) -> Result<()> {
-        let backup = self.read()?;
-        let info = recovery_of(&backup)?;
+        let backup = self.read(None)?;
+        let info = backup.recovery()?;
         let custodians = info.custodians();
         let mut rows = vec![
             ("Copy taken".to_owned(), date(backup.taken_at())),
@@ -39,15 +39,15 @@ impl CopyArgs {
         print_rows(&Vec::from_iter(rows.iter().map(|(label, value)| (label.as_str(), value))))
     }
 
-    pub fn open(&self, shares: &ShareArgs) -> Result<Opened> {
-        Opened::new(self.read()?, |info| shares.combine(info))
+    pub fn open(&self, shares: &ShareArgs, config: Option<&Config>) -> Result<Opened> {
+        Opened::new(self.read(config)?, |info| shares.combine(info))
     }
 
-    fn read(&self) -> Result<Backup> {
-        if let Some(file) = &self.backup {
-            return Ok(read_backup(file)?.backup);
+    fn read(&self, config: Option<&Config>) -> Result<Source> {
+        if let Some(place) = &self.backup {
+            return Source::at(place, config);
         }
         let session = Session::new(self.store.as_deref().context("give --backup or --store")?)?;
-        Ok(session.block_on(Backup::of_store(&session.config.store))?)
+        Ok(session.block_on(Backup::of_store(&session.config.store))?.into())
     }
 }

@@ -73,7 +73,7 @@ impl Args {
         match self.command {
             None => {
                 let session = Session::new(&self.config.context("give --config")?)?;
-                let copy = self.copy.open(&self.shares)?;
+                let copy = self.copy.open(&self.shares, Some(&session.config))?;
                 // Only now, or a prompt for a passphrase would leave the terminal without its echo.
                 interruption::explain(interruption::OF_RESTORE)?;
                 copy.rebuild(&session, self.accept_damage, &Terminal)
@@ -81,9 +81,11 @@ impl Args {
             Some(Command::Show(copy)) => copy.show(),
             Some(Command::NewKey(args)) => args.run(),
             Some(Command::Release(args)) => args.run(Occasion::Recovery),
-            Some(Command::Rehearse { copy, shares }) => copy.open(&shares)?.rehearse(&Terminal),
+            Some(Command::Rehearse { copy, shares }) => {
+                copy.open(&shares, None)?.rehearse(&Terminal)
+            }
             Some(Command::Export { copy, shares, out }) => {
-                copy.open(&shares)?.export(&out, &Terminal)
+                copy.open(&shares, None)?.export(&out, &Terminal)
             }
             Some(Command::Custodians(args)) => args.run(),
         }

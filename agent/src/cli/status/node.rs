@@ -6,7 +6,7 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use jiff::Timestamp;
 
-use crate::cli::output::{Inert, date};
+use crate::cli::output::{Inert, cost_of_a_dead_disk, date};
 use crate::wire::{BundleStatus, KeysStatus, LoadedBundle, NodeStatus};
 
 pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
@@ -45,6 +45,7 @@ pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
         ("", format!("{}: {state} ({})", it.setting, it.key))
     });
     rows.splice(2..2, several);
+    rows.extend(copy(node).map(|copy| ("Copy", copy)));
     rows.extend(active(node).map(|_| ("Signers", signers(node))));
     rows.extend(blocks(node).map(|identity| ("Blocked", identity)));
     let (changes, signed) = (HumanBytes(audit.changes_bytes), since(audit.last_checkpoint));
@@ -116,6 +117,20 @@ pub(super) fn disagreements(nodes: &[(String, NodeStatus)]) -> Vec<String> {
             .then(|| format!("the nodes disagree on {what}:{}", lines.collect::<String>()))
     });
     differing.collect()
+}
+
+fn copy(NodeStatus { copy, store, .. }: &NodeStatus) -> Option<String> {
+    let Some(copy) = copy else {
+        let cost = cost_of_a_dead_disk(store.versions_in_no_backup);
+        return store.recovery_key.as_ref().map(|_| format!("none; {cost}"));
+    };
+    let state = match copy.writes_behind {
+        None => "not confirmed".into(),
+        Some(0) => "up to date".into(),
+        Some(writes) => format!("{writes} writes behind"),
+    };
+    let checked = copy.checked_at.map_or("never".into(), date);
+    Some(format!("{}, {state}; checked {checked}", copy.place.as_deref().unwrap_or("not set here")))
 }
 
 fn active(node: &NodeStatus) -> Option<&LoadedBundle> {

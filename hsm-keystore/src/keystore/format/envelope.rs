@@ -137,6 +137,33 @@ impl Authenticator {
         Ok((value, epoch))
     }
 
+    /// For an unchecked header of this epoch or an earlier one.
+    pub fn as_of(&self, header: &Header) -> Result<Self> {
+        let key = self.key_of(header.epoch()).ok_or_else(|| damaged(path::HEADER, ALTERED))?;
+        Self::of(header, key.expose())
+    }
+
+    /// Encrypts a file of the continuous copy.
+    pub fn conceal(&self, name: &str, content: &[u8]) -> Vec<u8> {
+        let mut sealed = Vec::new();
+        cipher(&self.keys[0]).seal(
+            content,
+            &self.store.binding(&format!("file {name}")),
+            &mut sealed,
+        );
+        sealed
+    }
+
+    pub fn disclose(&self, epoch: u32, name: &str, sealed: &[u8]) -> Option<Vec<u8>> {
+        let (binding, mut content) = (self.store.binding(&format!("file {name}")), Vec::new());
+        let sealed = Ciphertext::parse(sealed).ok()?;
+        cipher(self.key_of(epoch)?).open(&sealed, &binding, &mut content).ok().map(|()| content)
+    }
+
+    fn key_of(&self, epoch: u32) -> Option<&HmacKey> {
+        self.keys.get(self.epoch.checked_sub(epoch)? as usize)
+    }
+
     /// Recognises a secret without revealing it, even to someone who guesses it. There is one
     /// fingerprint for each epoch, the latest first.
     pub fn fingerprints(&self, secret: &[u8]) -> impl Iterator<Item = Digest> + use<'_> {

@@ -34,6 +34,9 @@ pub struct Header {
     /// In a store that was rebuilt from a copy, until a signed bundle has named this ID.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumes: Option<Id>,
+    /// While there is one, no node adds a version that it has not put into that copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub continuous_copy: Option<Id>,
 }
 
 /// The time of one store key.

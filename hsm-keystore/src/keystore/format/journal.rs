@@ -24,6 +24,9 @@ pub struct JournalEntry {
     /// Earlier edits whose loss an operator has accepted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub given_up: Vec<Id>,
+    /// The paths that it wrote besides those of `changes`, so that a continuous copy can follow.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also: Vec<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -76,8 +79,9 @@ impl Tip {
     /// An entry that follows no other.
     pub fn first(auth: &Authenticator, number: u64, header: &[u8], versions_made: u64) -> Self {
         let (id, header) = (Id::random(), Digest::of(header));
-        let (changes, given_up) = Default::default();
-        let entry = JournalEntry { id, previous: None, header, versions_made, changes, given_up };
+        let (changes, given_up, also) = Default::default();
+        let entry =
+            JournalEntry { id, previous: None, header, versions_made, changes, given_up, also };
         Self::encode(auth, number, entry)
     }
 
@@ -96,8 +100,17 @@ impl Tip {
             versions_made: self.entry.versions_made + new_versions,
             changes,
             given_up,
+            also: Vec::new(),
         };
         Self::encode(auth, self.position.number + 1, entry)
+    }
+
+    /// For an entry that has yet to be committed.
+    pub fn also_writing(self, auth: &Authenticator, also: Vec<String>) -> Self {
+        match also.is_empty() {
+            true => self,
+            false => Self::encode(auth, self.position.number, JournalEntry { also, ..self.entry }),
+        }
     }
 
     /// Reads what should be entry `number`.

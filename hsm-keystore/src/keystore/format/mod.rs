@@ -34,6 +34,7 @@ pub mod path {
     pub const JOURNAL: &str = "journal/";
     /// Both shelves of records, so that one range sees a record that is moving between them.
     pub const RECORDS: &str = "key/";
+    pub const PARTS: &str = "part/";
     pub const LIVE: &str = "key/live/";
     pub const DELETED: &str = "key/deleted/";
 
@@ -80,7 +81,7 @@ pub mod path {
     }
 
     pub fn part(document: Id, index: usize) -> String {
-        format!("part/{document}/{index:02}")
+        format!("{PARTS}{document}/{index:02}")
     }
 }
 

@@ -191,6 +191,18 @@ impl Record {
         Ok(())
     }
 
+    /// Adds the versions of a rival for the same edit, when it is not known which one won. No
+    /// limit applies, since either may have encrypted.
+    pub fn take_in(&mut self, rival: Self) {
+        for mut version in rival.versions {
+            if self.versions.iter().all(|own| own.info.id != version.info.id) {
+                self.last_number += 1;
+                (version.info.number, version.info.current) = (self.last_number, false);
+                self.versions.push(version);
+            }
+        }
+    }
+
     pub fn delete(&mut self, by: Option<&str>) -> Result<()> {
         self.current().ok_or(KeyError::NotFound)?;
         if self.deleted().count() >= MOST_DELETED {

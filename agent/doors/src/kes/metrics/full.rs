@@ -79,6 +79,13 @@ fn store(page: &mut Page, node: &Vitals) {
         .is(status.versions_in_no_backup);
     page.gauge("kesbox_last_backup_timestamp_seconds", "When the last backup was taken.")
         .is(status.last_backup);
+    let copy = node.status.copy.as_ref();
+    page.gauge("kesbox_copy_writes_behind", "Writes that the continuous copy has yet to get.")
+        .is(copy.and_then(|copy| copy.writes_behind));
+    page.gauge("kesbox_copy_check_timestamp_seconds", "When the copy last passed its check.")
+        .is(copy.and_then(|copy| copy.checked_at));
+    page.counter("kesbox_copy_repairs_total", "Times that it was found damaged, and rewritten.")
+        .is(copy.map_or(0, |copy| copy.repairs));
 }
 
 fn keys(page: &mut Page, node: &Vitals) {
