@@ -21,6 +21,7 @@ install -D -m 644 "$here/worker.env" "$root/etc/kesbox-hsm/worker.env"
 install -D -m 644 "$here/tmpfiles.conf" "$root/usr/lib/tmpfiles.d/kesbox.conf"
 install -D -m 644 -t "$root/usr/lib/systemd/system" "$repository/systemd/kesbox-kms-plugin.service"
 install -D -m 644 -t "$share/kesbox" "$here/kms-plugin.yaml"
+install -D -m 755 -t "$root/usr/lib/systemd/system-generators" "$here/kesbox-generator"
 install -D -m 644 -t "$share/doc/kesbox" "$repository"/docs/*.md
 
 # `init` needs a worker before the key server has ever run.

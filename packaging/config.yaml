@@ -25,6 +25,10 @@ hsm:
   socket: /run/kesbox-hsm.sock
   # The token's label, and that of the wrapping key which `kesbox init` creates or adopts.
   key: "pkcs11:token=kesbox;object=wrap-1"
+  # Up to two more HSMs, each with a worker that is set in /etc/kesbox-hsm/NAME:
+  #standby:
+  #  - socket: /run/kesbox-hsm-NAME.sock
+  #    key: "pkcs11:token=spare;object=wrap-1"
 
 keystore:
   sqlite:

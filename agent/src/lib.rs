@@ -10,6 +10,7 @@ pub mod migrate;
 mod server;
 pub mod signing;
 pub mod vault;
+mod worker_units;
 
 pub use kesbox_audit as audit;
 use kesbox_base::{console, files, inert};

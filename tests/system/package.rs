@@ -201,6 +201,27 @@ fn the_worker_reaches_a_network_hsm_only_through_the_drop_in() {
 }
 
 #[test]
+fn a_folder_with_a_pin_makes_a_worker_for_a_standby() {
+    let (mut system, data_key) = installed();
+    let add = r#"
+        install -d -m 750 -g kesbox-hsm /etc/kesbox-hsm/spare /etc/kesbox-hsm/spare/secrets
+        echo another-pin >/etc/kesbox-hsm/spare/secrets/pin
+        runuser -u kesbox-hsm -- env SOFTHSM2_CONF=/usr/share/kesbox/softhsm2.conf \
+            softhsm2-util --init-token --free --label spare --pin another-pin --so-pin officer-pin
+        systemctl daemon-reload
+        systemctl start kesbox-hsm-spare.socket
+        standby='[{socket: /run/kesbox-hsm-spare.sock, key: "pkcs11:token=spare;object=wrap-1"}]'
+        sed -i "s|^hsm:|&\n  standby: $standby|" /etc/kesbox/config.yaml
+        runuser -u kesbox -- kesbox hsm add --config /etc/kesbox/config.yaml
+        systemctl mask kesbox-hsm.socket"#;
+    assert_contains(&system.shell(add).succeeds(), "Added hsm.standby[0]");
+    system.power_cycle();
+    assert_opens(&system, &data_key);
+    system.shell("test ! -e /run/kesbox-hsm.sock; apt-get remove -y kesbox").succeeds();
+    system.shell("test ! -e /run/kesbox-hsm-spare.sock").succeeds();
+}
+
+#[test]
 fn systemd_rates_each_unit_at_most_one_and_a_half() {
     let folder = tempfile::tempdir().unwrap();
     let copy =

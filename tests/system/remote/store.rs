@@ -45,6 +45,46 @@ fn a_rewrap_moves_the_store_to_the_key_that_signed_settings_name() {
 }
 
 #[test]
+fn a_standby_gets_keys_only_through_an_order_and_outlives_the_first_hsm() {
+    let (mut appliance, mut site) = enrolled();
+    let data_key = site.new_key("app");
+    let token = "softhsm2-util --init-token --free --label spare --pin another-pin --so-pin officer";
+    let mut create = appliance.command(&["systemd-run", "--wait", "--uid=kesbox-hsm"]);
+    create.arg("--setenv=SOFTHSM2_CONF=/usr/share/kesbox/softhsm2.conf");
+    create.args(token.split(' ')).succeeds();
+    let spare = json!({
+        "socket": "/run/kesbox-hsm-spare.sock",
+        "key": "pkcs11:token=spare;object=wrap-1",
+        "timeout": "30s",
+    });
+    site.put("hsm/spare/secrets/pin", "another-pin");
+    site.config["hsm"]["standby"] = json!([spare]);
+    site.apply_settings().succeeds();
+    let show = ["systemctl", "show", "-p", "PrivateNetwork", "kesbox-hsm-spare@1.service"];
+    assert_contains(&appliance.command(&show).succeeds(), "=no");
+    eventually("the node says that the standby has no key", || {
+        site.client().get("/v1/node/status").json()["faults"]["hsm_missing"].is_string()
+    });
+
+    let order = site.draft(&["add-hsm"]);
+    assert_contains(&site.sign(&site.fleet.primary, &order).succeeds(), "token=spare");
+    assert_contains(&site.run(&order, &[]).fails(), "secondary");
+    site.sign(&site.fleet.secondary, &order).succeeds();
+    assert_contains(&site.run(&order, &[]).succeeds(), "Added hsm.standby[0]");
+
+    appliance.command(&["systemctl", "stop", "kesbox-hsm.socket", "kesbox-hsm@*"]).succeeds();
+    let later = site.new_key("later");
+    site.config["hsm"] = spare;
+    site.apply_settings().succeeds();
+    assert_contains(&site.carry_out("remove-hsm", &[]).succeeds(), "Removed 1 ");
+    appliance.power_cycle();
+    appliance.notice();
+    site.wait_until_ready();
+    site.assert_decrypts("app", &data_key);
+    site.assert_decrypts("later", &later);
+}
+
+#[test]
 fn a_backup_is_restored_beside_the_old_store_and_its_loss_accepted() {
     let (appliance, mut site) = enrolled();
     let backup = &["--backup", "keys.backup"];

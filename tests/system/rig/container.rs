@@ -1,11 +1,10 @@
 //! A real systemd, booted by systemd-nspawn with a network of its own.
 
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
-use std::{io, thread};
+use std::thread;
 
 use kesbox_harness::{Daemon, Run, Signal, eventually};
 use nix::sched::{CloneFlags, setns};

@@ -15,9 +15,11 @@ use crate::appliance::remote::task::Task;
 use crate::appliance::settings::Settings;
 use crate::appliance::{RUNTIME, firewall, system};
 use crate::files::{self, Access};
+use crate::worker_units;
 
 /// `/etc/kesbox`, `/etc/kesbox-hsm` and `/etc/kesbox-hsm-next` lead into this link.
 const IN_FORCE: &str = "/run/kesbox/settings";
+const UNITS: &str = "/run/systemd/system";
 const NETWORK: &str = "/run/systemd/network";
 /// networkd acts after `reload` returns. Until it has, the old address could confirm the new one.
 const NETWORK_START: Duration = Duration::from_secs(3);
@@ -65,8 +67,18 @@ impl Installer {
         symlink(&staged.0, &link)?;
         fs::rename(link, IN_FORCE)?;
         self.in_force = Some(staged);
-        Ok(())
+        add_workers()
     }
+}
+
+/// A worker that later settings leave out has no PIN and cannot start, so its units may stay.
+fn add_workers() -> Result<()> {
+    let sockets = worker_units::write("/".as_ref(), UNITS.as_ref())?;
+    if !sockets.is_empty() {
+        system::systemctl(&["daemon-reload"])?;
+        system::run(Command::new("systemctl").arg("start").args(sockets))?;
+    }
+    Ok(())
 }
 
 fn write_for(reader: &str, root: &Path, path: &Path, content: &[u8]) -> Result<()> {

@@ -4,10 +4,13 @@ mod check;
 mod rewrap;
 mod worker;
 
+use std::path::PathBuf;
+
 use kesbox_jobs::standbys;
 
 use super::store::ConfigArg;
 use super::terminal::Terminal;
+use crate::worker_units;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,6 +30,9 @@ enum Command {
     Rewrap(rewrap::Args),
     /// Serve one PKCS#11 token on the socket on standard input (started by kesbox or systemd)
     Worker(worker::Args),
+    /// Write the units of each further worker in /etc/kesbox-hsm (run by systemd, as a generator)
+    #[command(hide = true)]
+    Units { folder: PathBuf },
 }
 
 impl Args {
@@ -37,6 +43,7 @@ impl Args {
             Command::Remove(config) => standbys::remove(&config.session()?, &Terminal),
             Command::Rewrap(args) => args.run(),
             Command::Worker(args) => args.run(),
+            Command::Units { folder } => worker_units::write("/".as_ref(), &folder).map(drop),
         }
     }
 }
