@@ -20,7 +20,8 @@ pub fn write(root: &Path, units: &Path) -> Result<Vec<String>> {
     if !fs::exists(&settings)? {
         return Ok(Vec::new());
     }
-    let template = |suffix| files::read_text(&root.join(TEMPLATES).join(format!("kesbox-hsm{suffix}")), MIB);
+    let template =
+        |suffix| files::read_text(&root.join(TEMPLATES).join(format!("kesbox-hsm{suffix}")), MIB);
     let mut sockets = Vec::new();
     for entry in fs::read_dir(&settings).with_context(|| settings.display().to_string())? {
         let entry = entry?;
@@ -68,14 +69,25 @@ mod tests {
             fs::write(root.path().join(path), text).unwrap();
         };
         assert_eq!(write(root.path(), units.path()).unwrap(), [""; 0]);
-        put(format!("{TEMPLATES}/kesbox-hsm.socket"), include_str!("../../systemd/kesbox-hsm.socket"));
-        put(format!("{TEMPLATES}/kesbox-hsm@.service"), include_str!("../../systemd/kesbox-hsm@.service"));
-        for file in ["secrets/pin", "spare/secrets/pin", "vendor/client.conf", "a\nUser=root/secrets/pin"] {
+        put(
+            format!("{TEMPLATES}/kesbox-hsm.socket"),
+            include_str!("../../systemd/kesbox-hsm.socket"),
+        );
+        put(
+            format!("{TEMPLATES}/kesbox-hsm@.service"),
+            include_str!("../../systemd/kesbox-hsm@.service"),
+        );
+        for file in
+            ["secrets/pin", "spare/secrets/pin", "vendor/client.conf", "a\nUser=root/secrets/pin"]
+        {
             put(format!("{SETTINGS}/{file}"), "");
         }
         assert_eq!(write(root.path(), units.path()).unwrap(), ["kesbox-hsm-spare.socket"]);
         let service = fs::read_to_string(units.path().join("kesbox-hsm-spare@.service")).unwrap();
-        assert!(service.contains("pin:/etc/kesbox-hsm/spare/secrets/pin\n") && !service.contains("/etc/%p"));
+        assert!(
+            service.contains("pin:/etc/kesbox-hsm/spare/secrets/pin\n")
+                && !service.contains("/etc/%p")
+        );
         assert_eq!(write(root.path(), units.path()).unwrap(), [""; 0]);
     }
 }

@@ -72,7 +72,13 @@ pub fn remove(session: &Session, out: &dyn Output) -> Result<()> {
 /// Returns false if the HSM has the store's keys already.
 async fn prepare_if_new(keystore: &Keystore, hsm: &Hsm) -> Result<bool, KeyError> {
     match keystore.key_in(hsm).await {
-        Ok(Some(_)) => return Ok(false),
+        Ok(Some(_)) => {
+            // A token that was given a copy of the wrapping key may have no checkpoint key yet.
+            if let Err(HsmError::Misconfigured(_)) = hsm.checkpoint_public_key().await {
+                hsm.create_or_adopt_keys().await?;
+            }
+            return Ok(false);
+        }
         // The second is what a token says that has no such key yet.
         Ok(None) | Err(KeyError::Hsm(HsmError::Misconfigured(_))) => {}
         Err(fault) => return Err(fault),

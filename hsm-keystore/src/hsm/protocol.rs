@@ -15,7 +15,7 @@ use super::record::Binding;
 use super::{Mechanism, Wrapped};
 
 /// Raise this with any change to the messages. systemd may pair an old agent with a new worker.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 const MAX_FRAME_LEN: usize = 64 << 10;
 
 pub type Bytes = Zeroizing<Vec<u8>>;
@@ -31,6 +31,7 @@ pub enum Request {
     FindToken {
         key: String,
         mechanism: Mechanism,
+        is_exportable: bool,
     },
     /// Once in a worker's life. Replies with a ticket for the next worker.
     LogIn {

@@ -15,6 +15,8 @@ pub struct HsmSettings {
     pub key: KeyUri,
     pub worker: Worker,
     pub mechanism: Mechanism,
+    /// Whether its keys may leave the token under another key. YubiHSM 2 backs up no others.
+    pub is_exportable: bool,
     /// How long one operation may take before the worker is replaced.
     pub timeout: Duration,
     /// How many operations run at once.
@@ -63,7 +65,14 @@ impl HsmSettings {
 
     pub fn new(key: KeyUri, worker: Worker) -> Self {
         let timeout = Self::DEFAULT_TIMEOUT;
-        Self { key, worker, mechanism: Mechanism::default(), timeout, sessions: 32 }
+        Self {
+            key,
+            worker,
+            mechanism: Mechanism::default(),
+            is_exportable: false,
+            timeout,
+            sessions: 32,
+        }
     }
 
     pub(super) fn validate(&self) -> Result<(), HsmError> {

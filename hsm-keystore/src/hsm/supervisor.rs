@@ -131,8 +131,12 @@ impl Supervisor {
         let link = self.launcher.launch().await?;
         let unwanted = link.close_on_drop();
         link.call(&Request::Hello { version: protocol::VERSION }, deadline).await?;
-        let HsmSettings { key, mechanism, .. } = &self.operations.settings;
-        let find = Request::FindToken { key: key.to_string(), mechanism: *mechanism };
+        let HsmSettings { key, mechanism, is_exportable, .. } = &self.operations.settings;
+        let find = Request::FindToken {
+            key: key.to_string(),
+            mechanism: *mechanism,
+            is_exportable: *is_exportable,
+        };
         link.call(&find, deadline).await?;
         unwanted.disarm();
         Ok(link)

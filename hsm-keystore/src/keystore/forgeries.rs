@@ -18,6 +18,7 @@ fn simulated_hsm(label: &str, state: &TempDir) -> Hsm {
         worker: Worker::Socket("unused".into()),
         mechanism: Mechanism::AesGcm(IvSource::Caller),
         timeout: Duration::from_secs(5),
+        is_exportable: false,
         sessions: 1,
     };
     Hsm::start(settings, Vec::new(), state.path()).unwrap()

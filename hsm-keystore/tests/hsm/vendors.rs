@@ -69,6 +69,32 @@ async fn a_token_that_wants_a_login_on_each_session_gets_one_and_a_wrong_pin_onl
     assert_eq!(faults.count(Call::Login), logins + 1);
 }
 
+#[tokio::test]
+async fn keys_that_a_device_can_back_up_are_made_and_adopted_only_when_asked_for() {
+    let mut rig = Rig::new().with_mechanism("rsa-oaep-sha1");
+    rig.settings.is_exportable = true;
+    let hsm = rig.initialised().await;
+    assert!(!hsm.create_or_adopt_keys().await.unwrap());
+    let listed = rig.pkcs11_tool("--login --list-objects --type privkey");
+    assert_eq!(listed.matches("always sensitive, extractable").count(), 3, "{listed}");
+
+    // Not sensitive, so its value can be read.
+    rig.pkcs11_tool("--login --keygen --key-type AES:32 --label open --extractable");
+    let mut rig = rig.with_mechanism("aes-gcm");
+    let open = rig.start_on(&Token::uri("open"));
+    assert_says(open.create_or_adopt_keys().await, "can leave the token");
+    rig.settings.is_exportable = false;
+    let strict = rig.with_mechanism("rsa-oaep-sha1");
+    assert_says(strict.start().create_or_adopt_keys().await, "`exportable: true`");
+}
+
+#[tokio::test]
+async fn a_token_that_cannot_be_described_is_not_called_absent() {
+    let (rig, faults) = Rig::faulty();
+    faults.change(|faults| faults.odd_clock = true);
+    assert_says(rig.start().check().await, "cannot be read");
+}
+
 #[test]
 fn cloudhsm_is_a_name_for_the_iv_that_the_token_writes_back() {
     assert_eq!("aes-gcm-cloudhsm".parse::<Mechanism>(), "aes-gcm-token-iv".parse());

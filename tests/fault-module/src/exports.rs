@@ -67,6 +67,10 @@ unsafe extern "C" fn initialize(arguments: CK_VOID_PTR) -> CK_RV {
 unsafe extern "C" fn get_token_info(slot: CK_SLOT_ID, info: CK_TOKEN_INFO_PTR) -> CK_RV {
     let code = REAL.C_GetTokenInfo.unwrap()(slot, info);
     (*info).flags |= faults().token_flags;
+    if faults().odd_clock {
+        (*info).flags |= CKF_CLOCK_ON_TOKEN;
+        (*info).utcTime = *b"13:35:39        ";
+    }
     code
 }
 

@@ -33,6 +33,8 @@ pub struct Faults {
     pub lists_no_keys: bool,
     /// As on NetHSM: each session needs its own login, and a wrong PIN has another code.
     pub login_per_session: bool,
+    /// As openCryptoki does, the token gives its time in a form that PKCS#11 does not have.
+    pub odd_clock: bool,
     /// `CKF_` flags added to the token's.
     pub token_flags: u64,
 }

@@ -48,7 +48,8 @@ fn a_rewrap_moves_the_store_to_the_key_that_signed_settings_name() {
 fn a_standby_gets_keys_only_through_an_order_and_outlives_the_first_hsm() {
     let (mut appliance, mut site) = enrolled();
     let data_key = site.new_key("app");
-    let token = "softhsm2-util --init-token --free --label spare --pin another-pin --so-pin officer";
+    let token =
+        "softhsm2-util --init-token --free --label spare --pin another-pin --so-pin officer";
     let mut create = appliance.command(&["systemd-run", "--wait", "--uid=kesbox-hsm"]);
     create.arg("--setenv=SOFTHSM2_CONF=/usr/share/kesbox/softhsm2.conf");
     create.args(token.split(' ')).succeeds();

@@ -8,7 +8,7 @@ use kesbox_keystore::MOST_HSMS;
 use kesbox_keystore::hsm::{HsmSettings, KeyUri, Mechanism, Worker};
 use serde::Deserialize;
 
-use super::scalar::{Period, Scalar, duration};
+use super::scalar::{Period, Scalar, Switch, duration};
 
 #[derive(Deserialize, Clone)]
 #[serde(deny_unknown_fields)]
@@ -19,6 +19,8 @@ pub(super) struct Section {
     env: Option<BTreeMap<String, Scalar<String>>>,
     socket: Option<Scalar<PathBuf>>,
     mechanism: Option<Scalar<Mechanism>>,
+    /// Never taken over by `next` or a standby, which may be a device that has no need of it.
+    exportable: Option<Scalar<Switch>>,
     timeout: Option<Scalar<Period>>,
     sessions: Option<Scalar<usize>>,
     next: Option<Box<Section>>,
@@ -88,6 +90,7 @@ impl Section {
         let defaults = HsmSettings::new(self.key.0, worker);
         let settings = HsmSettings {
             mechanism: self.mechanism.map_or(defaults.mechanism, Scalar::into_inner),
+            is_exportable: self.exportable.is_some_and(|Scalar(Switch(is_on))| is_on),
             timeout: duration(self.timeout).unwrap_or(defaults.timeout),
             sessions: self.sessions.map_or(defaults.sessions, Scalar::into_inner),
             ..defaults

@@ -25,7 +25,9 @@ pub(super) fn check(path: &str, content: &[u8]) -> Result<()> {
     let text = || str::from_utf8(content).with_context(|| format!("{path} is not UTF-8 text"));
     match own.split_once('/') {
         Some(("secrets", "environment")) => check_variables(path, text()?, SECRET_PREFIX),
-        Some(("hsm" | "hsm-next", file)) if file.rsplit('/').next() == Some("worker.env") => check_variables(path, text()?, ""),
+        Some(("hsm" | "hsm-next", file)) if file.rsplit('/').next() == Some("worker.env") => {
+            check_variables(path, text()?, "")
+        }
         Some(("network", name)) => {
             ensure!(
                 !name.contains('/') && (name.ends_with(".network") || name.ends_with(".netdev")),

@@ -27,7 +27,7 @@ pub struct GcmKey {
 impl GcmKey {
     pub fn generate(session: &Session, name: &KeyName) -> Result<(), Fault> {
         let mut template = name.for_new_key(session)?;
-        template.extend(objects::protected(true, false));
+        template.extend(objects::protected(name, true, false));
         template.extend([
             Attribute::Encrypt(true),
             Attribute::Verify(false),

@@ -34,7 +34,7 @@ pub struct OaepKey {
 impl OaepKey {
     pub fn generate(session: &Session, name: &KeyName) -> Result<(), Fault> {
         let common = name.for_new_key(session)?;
-        let private = [&common[..], &objects::protected(true, false)].concat();
+        let private = [&common[..], &objects::protected(name, true, false)].concat();
         let generate = |bits: u64| {
             let size =
                 [Attribute::ModulusBits(bits.into()), Attribute::PublicExponent(vec![1, 0, 1])];

@@ -13,15 +13,25 @@ use crate::hsm::error::Fault;
 pub struct KeyName {
     label: Option<Vec<u8>>,
     id: Option<Vec<u8>>,
+    /// Whether the token may let the key out under another key, as for a backup.
+    pub is_exportable: bool,
 }
 
 impl KeyName {
     pub fn labelled(label: impl Into<Vec<u8>>) -> Self {
-        Self { label: Some(label.into()), id: None }
+        Self { label: Some(label.into()), id: None, is_exportable: false }
     }
 
     pub fn of(uri: &KeyUri) -> Self {
-        Self { label: uri.label().map(Vec::from), id: uri.id().map(Vec::from) }
+        Self {
+            label: uri.label().map(Vec::from),
+            id: uri.id().map(Vec::from),
+            is_exportable: false,
+        }
+    }
+
+    pub fn exportable_if(self, is_exportable: bool) -> Self {
+        Self { is_exportable, ..self }
     }
 
     /// Whether a secret or private key has this name.
@@ -99,11 +109,11 @@ impl fmt::Display for KeyName {
 
 /// What the secret half of a new key may do. Everything is spelt out, as defaults are generous.
 /// A public half is only ever read, and tpm2-pkcs11 refuses to be told its uses.
-pub fn protected(decrypt: bool, sign: bool) -> [Attribute; 7] {
+pub fn protected(name: &KeyName, decrypt: bool, sign: bool) -> [Attribute; 7] {
     [
         Attribute::Private(true),
         Attribute::Sensitive(true),
-        Attribute::Extractable(false),
+        Attribute::Extractable(name.is_exportable),
         Attribute::Decrypt(decrypt),
         Attribute::Sign(sign),
         Attribute::Unwrap(false),
@@ -111,16 +121,18 @@ pub fn protected(decrypt: bool, sign: bool) -> [Attribute; 7] {
     ]
 }
 
-/// Refuses a key that could leave the token.
+/// Refuses a key that could leave the token, unless it may and would leave wrapped.
 pub fn ensure_protected(session: &Session, key: ObjectHandle, name: &KeyName) -> Result<(), Fault> {
     let found =
         session.get_attributes(key, &[AttributeType::Sensitive, AttributeType::Extractable])?;
-    if found == [Attribute::Sensitive(true), Attribute::Extractable(false)] {
+    if let [Attribute::Sensitive(true), Attribute::Extractable(is_extractable)] = found[..]
+        && (name.is_exportable || !is_extractable)
+    {
         return Ok(());
     }
     Err(Fault::Misconfigured(format!(
         "the key {name} can leave the token; use one with CKA_SENSITIVE true and CKA_EXTRACTABLE \
-         false"
+         false. If the device backs up only extractable keys, set `exportable: true` in its section"
     )))
 }
 

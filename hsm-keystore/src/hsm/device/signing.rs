@@ -131,7 +131,7 @@ impl SigningKey {
 
 fn generate(session: &Session, name: &KeyName, algorithm: Algorithm) -> Result<(), Fault> {
     let common = name.for_new_key(session)?;
-    let private = [&common[..], &objects::protected(false, true)].concat();
+    let private = [&common[..], &objects::protected(name, false, true)].concat();
     let generate = |mechanism, curve: &[u8]| {
         let public = [&common[..], &[Attribute::EcParams(curve.into())]].concat();
         session.generate_key_pair(&mechanism, &public, &private)?;

@@ -45,7 +45,8 @@ impl WrappingKey {
                 }
                 let key = name.find(session, ObjectClass::PRIVATE_KEY)?;
                 let label = objects::bytes(session, key, AttributeType::Label)?;
-                let authenticator = OaepKey::authenticator_name(&label);
+                let authenticator =
+                    OaepKey::authenticator_name(&label).exportable_if(name.is_exportable);
                 SigningKey::create_or_adopt(session, &authenticator, Algorithm::P256)?;
             }
         }

@@ -40,14 +40,15 @@ impl Service {
                 let problem = "the HSM worker is from another release; restart both services";
                 return Err(Fault::Misconfigured(problem.into()));
             }
-            Request::FindToken { key, mechanism } => {
-                self.connection.get_or_init(|| self.connect(&key, mechanism));
+            Request::FindToken { key, mechanism, is_exportable } => {
+                self.connection.get_or_init(|| self.connect(&key, mechanism, is_exportable));
                 self.connection().map(|_| Vec::new())?
             }
             Request::LogIn { ticket } => self.login.get_or_init(|| self.log_in(&ticket)).clone()?,
             Request::CreateKeys => self.on_token(|to, session| {
                 let is_new = WrappingKey::create_or_adopt(session, &to.name, to.mechanism)?;
-                let checkpoint_key = KeyName::labelled(CHECKPOINT_LABEL);
+                let checkpoint_key =
+                    KeyName::labelled(CHECKPOINT_LABEL).exportable_if(to.name.is_exportable);
                 SigningKey::create_or_adopt(session, &checkpoint_key, Algorithm::P256)?;
                 Ok(vec![is_new.into()])
             })?,
@@ -80,11 +81,16 @@ impl Service {
         }
     }
 
-    fn connect(&self, key: &str, mechanism: Mechanism) -> Result<Connection, Fault> {
+    fn connect(
+        &self,
+        key: &str,
+        mechanism: Mechanism,
+        is_exportable: bool,
+    ) -> Result<Connection, Fault> {
         let uri = key.parse::<KeyUri>().map_err(|error| Fault::Misconfigured(error.to_string()))?;
         Ok(Connection {
             token: login_record::find_token(&self.paths, uri.token())?,
-            name: KeyName::of(&uri),
+            name: KeyName::of(&uri).exportable_if(is_exportable),
             mechanism,
             wrapping_key: Found(Mutex::default()),
             checkpoint_key: Found(Mutex::default()),
