@@ -7,7 +7,7 @@ use kesbox_keystore::hsm::{Hsm, HsmError};
 use kesbox_keystore::{KeyError, Keystore};
 use kesbox_node::config::hsm_setting;
 
-use crate::{Output, Session};
+use crate::{Output, Session, store};
 
 /// Wraps every version under each configured HSM that lacks the store's keys. One that does not
 /// answer is left as it is, since it may be the very one that is being replaced.
@@ -52,6 +52,10 @@ pub fn remove(session: &Session, out: &dyn Output) -> Result<()> {
          take the one that is to go out of it",
     )?;
     if doomed.is_empty() {
+        // An earlier run may have been cut short while it was replacing the store key.
+        if keystore.status().accepts_earlier_key {
+            store::upgrade(session, out)?;
+        }
         return writeln!(
             out,
             "The configuration names each of the store's HSMs, so none is removed."

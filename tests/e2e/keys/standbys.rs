@@ -239,6 +239,25 @@ fn the_only_hsm_of_some_version_is_not_removed() {
 }
 
 #[test]
+fn a_rewrap_replaces_a_dead_hsm_and_one_removal_drops_two() {
+    let mut node = Node::configured();
+    let [second, third, next] = [(); 3].map(|()| Token::create());
+    node.set("hsm.standby", json!([section_of(&second), section_of(&third)]));
+    let samples = migrated(node.init(), 3);
+    fill(&node);
+    fs::remove_dir_all(node.token.objects()).unwrap();
+    node.set("hsm.next", section_of(&next)).local(&["hsm", "rewrap", "--prepare"]).succeeds();
+    assert!(node.local(&["hsm", "rewrap"]).succeeds().starts_with("Moved 3 versions"));
+
+    [next, second].iter().for_each(|token| fs::remove_dir_all(token.objects()).unwrap());
+    assert!(node.set("hsm", section_of(&third)).local(REMOVE).succeeds().starts_with("Removed 2 "));
+    assert!(node.local(REMOVE).succeeds().contains("none is removed"));
+    wait_until_whole(node.start());
+    all_open(&node, &samples);
+    node.local(&["store", "check"]).succeeds();
+}
+
+#[test]
 fn standbys_that_cannot_serve_are_refused_with_nothing_made() {
     let mut node = Node::configured();
     let standby = |label| json!({"key": Token::uri(label)});
