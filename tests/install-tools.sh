@@ -9,6 +9,9 @@ debian_packages=(
   etcd-client
   etcd-server
   libcurl3-gnutls
+  libestr0
+  libfastjson4
+  liblognorm5
   libtpm2-pkcs11-1
   libtss2-tcti-swtpm0
   libtss2-tcti-tabrmd0
@@ -75,6 +78,21 @@ fi
 if [[ ! -x $prefix/bin/kube-apiserver ]]; then
   micromamba create --yes --quiet --prefix "$prefix-kubernetes" --override-channels --channel conda-forge kubernetes-server
   ln -sf "$prefix-kubernetes/bin/kube-apiserver" "$prefix/bin/"
+fi
+
+# Unpacked only, since installing Debian's rsyslog would start it as the system's logger.
+if [[ ! -x $prefix/bin/rsyslogd ]]; then
+  mkdir -p "$prefix/rsyslog/lists/partial"
+  (
+    cd "$prefix/rsyslog"
+    own_lists=(-qq -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD")
+    apt-get "${own_lists[@]}" update
+    apt-get "${own_lists[@]}" download rsyslog rsyslog-openssl
+    for package in ./*.deb; do dpkg-deb --extract "$package" .; done
+    rm -r lists ./*.deb
+    ln -sfn usr/lib/*/rsyslog modules
+  )
+  ln -sf "$prefix/rsyslog/usr/sbin/rsyslogd" "$prefix/bin/"
 fi
 
 # In a prefix of its own, because it needs an older Python than the others may bring.
