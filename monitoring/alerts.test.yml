@@ -11,7 +11,14 @@ tests:
       - {series: 'kesbox_audit_oldest_timestamp_seconds{instance="new"}', values: 0x10}
       - {series: 'kesbox_audit_pruned_bytes_total{instance="a"}', values: 0+100x10}
       - {series: 'kesbox_audit_pruned_bytes_total{instance="new"}', values: 0x10}
+      - {series: 'kesbox_audit_syslog_lag_seconds{instance="a"}', values: 0+60x10}
+      - {series: 'kesbox_audit_syslog_lag_seconds{instance="b"}', values: 3x10}
     alert_rule_test:
+      - eval_time: 8m
+        alertname: KesboxAuditSyslogBehind
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations: {summary: "The syslog receiver lacks audit records of a that are over five minutes old. Run kesbox status."}
       - {eval_time: 2m, alertname: KesboxBundlesDiffer, exp_alerts: []}
       - eval_time: 8m
         alertname: KesboxBundlesDiffer

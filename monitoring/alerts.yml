@@ -124,6 +124,16 @@ groups:
         expr: time() - kesbox_audit_oldest_timestamp_seconds < 7 * 86400 and increase(kesbox_audit_pruned_bytes_total[1d]) > 0
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} prunes requests less than a week old. Export, or raise audit.budget."}
+      - alert: KesboxAuditNotPruned
+        expr: kesbox_audit_pruning_ok == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} cannot prune its audit log, which will fill the disk. Run kesbox status."}
+      - alert: KesboxAuditSyslogBehind
+        expr: kesbox_audit_syslog_lag_seconds > 300
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The syslog receiver lacks audit records of {{ $labels.instance }} that are over five minutes old. Run kesbox status."}
       - alert: KesboxAuditUnsigned
         expr: kesbox_audit_checkpoint_ok == 0
         for: 15m

@@ -48,7 +48,7 @@ pub enum Action {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[must_use]
 pub struct Change {
-    pub(super) subject: Subject,
+    pub(crate) subject: Subject,
     pub(super) details: Map<String, Value>,
 }
 

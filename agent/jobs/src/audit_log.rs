@@ -1,6 +1,7 @@
-//! The public keys that verify a node's audit log.
+//! The public keys that verify a node's audit log, and archiving its changes.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use kesbox_audit::Archive;
 use kesbox_node::config::hsm_setting;
 
 use crate::{Output, Session};
@@ -24,4 +25,15 @@ pub fn show_public_key(session: &Session, out: &dyn Output) -> Result<()> {
         }
         None => writeln!(out, "{} did not answer, so its key is not here.", hsm_setting(place)),
     })
+}
+
+/// Removes from the log the changes that `archive` holds. Nodes serve throughout.
+pub fn archive(session: &Session, archive: &Archive, out: &dyn Output) -> Result<()> {
+    ensure!(
+        !session.block_on(session.keystore()?.needs_upgrade())?,
+        "the first release cannot read a log whose changes are archived; \
+         run `kesbox store upgrade` first"
+    );
+    let bytes = archive.remove_from(&session.config.state)?;
+    writeln!(out, "Removed {bytes} bytes of changes. Keep the exports: they are now the only copy.")
 }

@@ -77,12 +77,21 @@ pub async fn run(node: &Arc<Node>) {
         watchdog,
         warnings,
         report_readiness(node),
+        upgrade_audit_log(node),
         node.watch_keys(),
         node.keystore.keep_copies(),
         node.keystore.keep_continuous_copy(),
         node.kes_move.follow(&node.keystore),
         node.keep_saving_uses()
     );
+}
+
+/// Until its store is past format 1, a node may go back to the first release and its log format.
+async fn upgrade_audit_log(node: &Node) {
+    while node.keystore.status().format.is_none_or(|format| format < 2) {
+        sleep(Duration::from_millis(200)).await;
+    }
+    node.audit.upgrade();
 }
 
 /// Tells the log and systemd of each change, from what the node's own checks have found.

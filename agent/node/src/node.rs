@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::hsms::Hsms;
 use super::request_metrics::RequestMetrics;
 use crate::artifacts::copy_place;
-use crate::config::{ApiSettings, Config};
+use crate::config::{ApiSettings, Config, syslog_tls};
 use crate::disks::Disks;
 use crate::kes_move::KesMove;
 use crate::key_watch::KeyWatch;
@@ -74,6 +74,7 @@ impl Node {
             Keystore::open(&config.store, hsms.handles(), config.cache, &config.state).await?;
         keystore.set_copy(config.backup.as_ref().map(copy_place));
         let audit = AuditLog::open(&config.state, config.audit.clone(), hsms.clone())?;
+        audit.ship(syslog_tls)?;
         let rules = Arc::new(ArcSwap::from_pointee(Rules::refuse_all()));
         let changes = audit.changes().clone();
         let rule_source =

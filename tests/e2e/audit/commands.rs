@@ -3,7 +3,6 @@
 use std::fs;
 
 use kesbox_harness::{Method, b64, kesbox};
-use serde_json::json;
 
 use super::*;
 

@@ -3,7 +3,6 @@
 use std::fs;
 
 use kesbox_harness::{Pki, Signal, SmallDisk, eventually};
-use serde_json::json;
 
 use super::*;
 

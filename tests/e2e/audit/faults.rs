@@ -7,7 +7,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use kesbox_harness::{Client, Fault, FaultyHsm, Load, Method, SmallDisk, eventually};
-use serde_json::json;
 
 use super::*;
 
@@ -153,7 +152,8 @@ fn a_subscriber_that_does_not_read_slows_nobody_and_is_dropped() {
     let _ = slow.read_to_end(&mut received);
     assert!(received.split(|byte| *byte == b'\n').count() < REQUESTS);
     eventually("both are gone", || audit_status(&node)["subscribers"] == 0);
-    assert_eq!(requests_in(&show_when(&node, &["--status", "404"], REQUESTS)), REQUESTS as u64);
+    let logged = || requests_in(&show(&node, &["--status", "404"]));
+    eventually("every request is logged", || logged() == REQUESTS as u64);
 }
 
 #[test]

@@ -3,7 +3,6 @@
 use std::fs;
 
 use kesbox_harness::{Fleet, eventually, kesbox};
-use serde_json::json;
 
 use super::*;
 use crate::signing::office::Office;

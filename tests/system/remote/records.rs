@@ -39,6 +39,20 @@ fn only_operators_read_the_journal_and_the_audit_log() {
     let later = site.at_desk(&["audit", "show", "--changes", "2.zst"]).succeeds();
     assert!(later.contains("second") && !later.contains("first"), "{later}");
 
+    // Two signers let it drop the changes that those exports hold.
+    let exports = ["--public-key", "audit.pem", "--export", "1.zst", "2.zst"];
+    let order = site.order(&[&["archive-audit-log"][..], &exports].concat());
+    let check = || site.command(&["order", "check", order.file.to_str().unwrap()]);
+    assert_contains(&check().fails(), "your own copy of the exports");
+    check().args(exports).succeeds();
+    assert_contains(&site.run(&order, &[]).succeeds(), "Removed");
+    export("3.zst").succeeds();
+    site.at_desk(&["audit", "verify", "--public-key", "audit.pem", "1.zst", "2.zst", "3.zst"])
+        .succeeds();
+    site.command(&["audit-export", "--output", "rest.zst"]).succeeds();
+    let rest = site.at_desk(&["audit", "show", "--changes", "rest.zst"]).succeeds();
+    assert!(rest.contains("order done") && !rest.contains("init begun"), "{rest}");
+
     // Locked, it gives the console's reader the journal and nothing else.
     fs::remove_file(appliance.path("state/appliance/settings.json")).unwrap();
     appliance.power_cycle();

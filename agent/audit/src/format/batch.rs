@@ -20,7 +20,6 @@ pub const HEADER_SIZE: usize = 160;
 pub const MAGIC: &[u8; 12] = b"\x5b\x2a\x4d\x18\x98\0\0\0KSBA";
 /// The most that a batch's payload, or one frame's text, may hold.
 pub const SIZE_LIMIT: usize = 128 << 20;
-const VERSION: u8 = 1;
 const HASHED_SIZE: usize = HEADER_SIZE - 32;
 
 /// Bytes that are not a whole, intact batch, as opposed to a failure to read them.
@@ -32,9 +31,31 @@ pub struct Broken(&'static str);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Records,
+    /// A chain's notice that it was pruned. Among the changes, the counts of what was pruned.
     Pruned,
     /// Opens an export, and belongs to no chain.
     Export,
+    /// Stands for a run of small batches, which can be had back from it byte for byte.
+    Pack,
+    /// Lines written again as their batches were removed: quiet identities' requests, or the
+    /// changes that made the rules in force.
+    Carried,
+    /// Says that the earliest changes are in an archive.
+    Archived,
+}
+
+impl Kind {
+    /// In the order of their numbers in a header.
+    const ALL: [Self; 6] =
+        [Self::Records, Self::Pruned, Self::Export, Self::Pack, Self::Carried, Self::Archived];
+
+    /// The first format that has it. Batches keep to that, so that the first release reads all it can.
+    fn format(self) -> u8 {
+        match self {
+            Self::Records | Self::Pruned | Self::Export => 1,
+            Self::Pack | Self::Carried | Self::Archived => 2,
+        }
+    }
 }
 
 /// Compressed lines on their way into a batch.
@@ -52,7 +73,7 @@ impl Payload {
 }
 
 /// How many records there are, and their earliest and latest time in microseconds since 1970.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub records: u64,
     pub earliest: i64,
@@ -112,6 +133,19 @@ impl Header {
         header
     }
 
+    pub fn first_batch(&self) -> u64 {
+        self.previous.batch + 1
+    }
+
+    pub fn holds_counts(&self) -> bool {
+        (self.chain, self.kind) == (Chain::Changes, Kind::Pruned)
+    }
+
+    /// Whether it tells of removed batches, and so of another time than the batches around it.
+    pub fn is_remnant(&self) -> bool {
+        self.holds_counts() || self.kind == Kind::Carried
+    }
+
     /// False if this batch, or the one it follows, has the number of `known` but another hash.
     pub fn agrees_with(&self, known: Head) -> bool {
         [self.previous, self.head].iter().all(|head| head.batch != known.batch || *head == known)
@@ -121,7 +155,7 @@ impl Header {
         let mut bytes = [0; HEADER_SIZE];
         let mut out = &mut bytes[..];
         out.put_slice(MAGIC);
-        out.put_slice(&[VERSION, self.chain as u8, self.kind as u8, 0]);
+        out.put_slice(&[self.kind.format(), self.chain as u8, self.kind as u8, 0]);
         out.put_slice(&self.log.0);
         out.put_u64_le(self.head.batch);
         out.put_u32_le(self.span.records as u32);
@@ -142,8 +176,8 @@ impl Header {
         let mut rest = &bytes[MAGIC.len()..];
         let [version, chain, kind, spare] = take(&mut rest);
         let chain = Chain::ALL.get(usize::from(chain));
-        let kind = [Kind::Records, Kind::Pruned, Kind::Export].get(usize::from(kind));
-        let (VERSION, Some(&chain), Some(&kind), 0) = (version, chain, kind, spare) else {
+        let kind = Kind::ALL.get(usize::from(kind)).filter(|kind| kind.format() == version);
+        let (Some(&chain), Some(&kind), 0) = (chain, kind, spare) else {
             bail!("a batch is in a format that only a newer kesbox reads");
         };
         let log = LogId(take(&mut rest));

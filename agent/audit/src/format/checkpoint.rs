@@ -16,12 +16,15 @@ pub struct Checkpoint {
     pub public_key: String,
     /// r ‖ s, in base64.
     pub signature: String,
+    /// What the node calls itself. The next checkpoint covers it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub host: String,
 }
 
 impl Checkpoint {
-    pub fn new(position: Position, public_key: &[u8], signature: &[u8]) -> Self {
+    pub fn new(position: Position, public_key: &[u8], signature: &[u8], host: &str) -> Self {
         let [public_key, signature] = [public_key, signature].map(|b| BASE64_STANDARD.encode(b));
-        Self { position, public_key, signature }
+        Self { position, public_key, signature, host: host.to_owned() }
     }
 
     /// Whether the signature is by the key that the checkpoint names. Trust is the caller's matter.

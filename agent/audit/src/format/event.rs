@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Chain;
 use super::batch::{Payload, SIZE_LIMIT, Span};
+use super::{Chain, Head};
 use kesbox_base::inert::inert_json;
 
 /// Faster levels save little time on lines as alike as ours, and cost much space.
@@ -18,6 +18,20 @@ pub struct Pruned {
     pub first_kept: u64,
     pub removed_bytes: u64,
     pub budget_bytes: u64,
+}
+
+/// The first frame of counts or carried lines: the removed batches that they come from.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Folded {
+    pub first_batch: u64,
+    pub last_batch: u64,
+}
+
+/// Says that the changes up to `last` have been removed, since a verified export holds them.
+#[derive(Serialize, Deserialize)]
+pub struct Archived {
+    pub last: Head,
+    pub uid: u32,
 }
 
 /// Times are of one width, so that their text sorts as they do.

@@ -1,10 +1,14 @@
 //! The files in `STATE/audit`: for each chain, one head file and its segments.
 
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Chain, LogId};
+use kesbox_base::files::Access;
 
 const SEGMENT_SUFFIX: &str = ".jsonl.zst";
 
@@ -52,6 +56,40 @@ impl Folder {
         }
         segments.sort_unstable();
         Ok(segments)
+    }
+
+    /// A chain's bytes on disk, or as many of them as can be found.
+    pub fn size(&self, chain: Chain) -> u64 {
+        let segments = self.segments(chain).unwrap_or_default().into_iter();
+        let files = segments.flat_map(|first| self.segment_path(chain, first).metadata());
+        files.map(|file| file.len()).sum()
+    }
+
+    /// Writes a whole segment in one step. Only one process at a time may do that for a chain.
+    pub fn replace_segment(
+        &self,
+        chain: Chain,
+        first_batch: u64,
+        fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>,
+    ) -> Result<()> {
+        // With a fixed name, what a crash leaves of one draft is gone with the next.
+        let draft = self.0.join(format!("{chain}.draft"));
+        let path = self.segment_path(chain, first_batch);
+        let write = || -> Result<()> {
+            let mut options = File::options();
+            options.write(true).create(true).truncate(true).mode(Access::Owner as u32);
+            let file = options.open(&draft)?;
+            // A command run by root must not leave a segment that the server cannot read.
+            fchown(&file, Some(self.head_path(chain).metadata()?.uid()), None)?;
+            let mut out = BufWriter::new(&file);
+            fill(&mut out)?;
+            out.flush()?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)?;
+            Ok(File::open(&self.0)?.sync_all()?)
+        };
+        let written = write().inspect_err(|_| drop(fs::remove_file(&draft)));
+        written.with_context(|| format!("cannot write {}", path.display()))
     }
 
     /// The log that all the chains' head files name.

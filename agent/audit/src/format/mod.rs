@@ -4,6 +4,9 @@ pub mod batch;
 pub mod checkpoint;
 pub mod event;
 pub mod folder;
+pub mod frames;
+pub mod pack;
+pub mod remnant;
 pub mod tail;
 
 use std::fmt;
@@ -26,6 +29,8 @@ pub enum Chain {
 impl Chain {
     /// In the order of their numbers in a batch's header.
     pub const ALL: [Self; 4] = [Self::Changes, Self::Requests, Self::Strangers, Self::Checkpoints];
+    /// Those that tell what happened, as opposed to proving it.
+    pub const OF_RECORDS: [Self; 3] = [Self::Changes, Self::Requests, Self::Strangers];
 }
 
 impl fmt::Display for Chain {
@@ -44,13 +49,14 @@ pub struct PerChain<T> {
 }
 
 impl<T> PerChain<T> {
-    /// Visits the checkpoints first, so that on a live log they name nothing beyond the others.
+    /// Visits the checkpoints first, so that on a live log they name nothing beyond the others,
+    /// and the changes last, so that they have the counts of all requests that are gone.
     pub fn try_from_fn<E>(mut value: impl FnMut(Chain) -> Result<T, E>) -> Result<Self, E> {
         Ok(Self {
             checkpoints: value(Chain::Checkpoints)?,
-            changes: value(Chain::Changes)?,
             requests: value(Chain::Requests)?,
             strangers: value(Chain::Strangers)?,
+            changes: value(Chain::Changes)?,
         })
     }
 }

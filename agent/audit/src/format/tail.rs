@@ -116,6 +116,12 @@ impl<'a> HeadFile<'a> {
         Ok(segments)
     }
 
+    /// The segment that the head names, even after a power cut. Earlier ones may be changed.
+    pub fn settle(&self) -> Result<u64> {
+        self.file.sync_data()?;
+        Ok(self.read()?.segment)
+    }
+
     /// Notes that the batch at `offset` in `segment` has reached the disk.
     pub fn advance(&self, header: &Header, segment: u64, offset: u64) -> Result<()> {
         let stored = Stored { format: FORMAT, log: header.log, head: header.head, segment, offset };

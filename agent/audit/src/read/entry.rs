@@ -1,9 +1,11 @@
 //! One line of the log, parsed without copying.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use kesbox_policy::Request;
+use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -38,12 +40,22 @@ pub struct Entry<'a> {
     pub policy_bundle_sha256: Option<&'a str>,
     /// How many requests a `counted` event stands for.
     pub count: Option<u64>,
+    /// Where a count or a gap ends.
+    pub until: Option<&'a str>,
+    /// Whose log it is from. Empty only in a file of lines that does not say.
+    #[serde(default, borrow)]
+    pub node: Cow<'a, str>,
+    /// Only in a file of lines. Otherwise see [`Labels`](crate::Labels).
+    pub(crate) label: Option<String>,
+    /// Whether `node` is the reader's knowledge, and is not in `line`.
+    #[serde(skip)]
+    pub(crate) lacks_node: bool,
 
     /// Joins a `change` event to its `outcome`.
     pub id: Option<&'a str>,
     pub action: Option<&'a str>,
     #[serde(default, borrow)]
-    key: Cow<'a, str>,
+    pub(super) key: Cow<'a, str>,
     pub uid: Option<u32>,
     #[serde(borrow)]
     pub details: Option<&'a RawValue>,
@@ -53,7 +65,7 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    pub(super) fn parse(line: &'a [u8]) -> Result<Self> {
+    pub(crate) fn parse(line: &'a [u8]) -> Result<Self> {
         let line = str::from_utf8(line)?;
         let mut entry: Self = serde_json::from_str(line)?;
         ensure!(entry.event.is_some() || entry.status.is_some(), "it has no event and no status");
@@ -65,13 +77,42 @@ impl<'a> Entry<'a> {
         self.event.is_none()
     }
 
-    /// The name of the key that a request or change is about.
+    /// How many requests it stands for.
+    pub fn requests(&self) -> u64 {
+        self.count.unwrap_or(self.is_request().into())
+    }
+
+    pub fn last_time(&self) -> &'a str {
+        self.until.unwrap_or(self.time)
+    }
+
+    /// A request that names a version has used the key, whatever came of it afterwards.
+    pub fn has_succeeded(&self) -> bool {
+        self.status.is_some_and(|status| status < 300)
+            || self.key_version.is_some()
+            || !self.opened_versions.is_empty()
+    }
+
+    /// Whether it is a [`Gap`](crate::Gap) that a query has printed.
+    pub fn is_gap(&self) -> bool {
+        matches!(self.event, Some("gap" | "counts_only"))
+    }
+
+    /// The name of the key that a request, count or change is about.
     pub fn key(&self) -> Option<&str> {
-        if !self.is_request() {
+        if self.action.is_some() {
             return Some(&*self.key).filter(|key| !key.is_empty());
         }
         let request = Request::parse(&self.path)?;
         let is_on_a_key = self.path.starts_with("/v1/key/") && !request.operation().is_listing();
-        is_on_a_key.then(|| request.argument())
+        Some(request.argument()).filter(|name| is_on_a_key && !name.is_empty())
     }
+}
+
+/// The identity of a request or a count, without the cost of parsing. It is their first field of
+/// that name, and text from a client cannot hold a bare quote.
+pub fn identity_in(line: &[u8]) -> Option<&[u8]> {
+    const FIELD: &[u8] = br#","identity":""#;
+    static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(FIELD));
+    line[FINDER.find(line)? + FIELD.len()..].get(..64)
 }

@@ -1,24 +1,25 @@
-//! The lines of one chain.
+//! The lines of one chain, or of what is left of its pruned batches.
 
-use std::io::Cursor;
+use std::collections::{HashSet, VecDeque};
 use std::ops::{Range, RangeInclusive};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use zstd::bulk::Decompressor;
-use zstd::zstd_safe::{find_frame_compressed_size, get_frame_content_size};
 
-use super::walk::Walk;
-use crate::format::batch::SIZE_LIMIT;
+use super::entry::identity_in;
+use super::export::next_after;
+use super::survey::Remnant;
+use super::walk::{Place, Walk};
+use crate::format::batch::HEADER_SIZE;
+use crate::format::{Head, frames};
 
 /// A batch holds each core's lines in a run. They are put in order of time this much at once.
 const WINDOW: usize = 1 << 20;
-/// Every line starts with this much: `{"time":"2027-01-02T03:04:05.678901Z`.
-const TIME_PREFIX: usize = 36;
+/// Every line starts with its time: `{"time":"2027-01-02T03:04:05.678901Z`.
+const TIME: Range<usize> = 9..36;
 
 pub struct Lines {
-    pub walk: Walk,
-    /// Batches wholly outside these times, in microseconds, are passed over.
-    pub period: RangeInclusive<i64>,
+    pub supply: Supply,
     frames: Vec<u8>,
     /// Where the frames that have not been decompressed start.
     next_frame: usize,
@@ -28,32 +29,72 @@ pub struct Lines {
     lines: Vec<Range<usize>>,
 }
 
+pub enum Supply {
+    Batches(Box<Batches>),
+    Remnants { rest: VecDeque<Remnant>, current: Option<Repeats> },
+}
+
+/// A stretch of a chain.
+pub struct Batches {
+    pub walk: Walk,
+    /// The last batch that has been read, or passed over.
+    pub after: Head,
+    /// Where that batch is in its file.
+    pub offset: u64,
+    /// Batches wholly outside these times, in microseconds, are passed over.
+    pub period: RangeInclusive<i64>,
+    /// No batch is begun once this many bytes have been read.
+    pub allowance: usize,
+}
+
+/// What of a remnant other lines tell already.
+pub struct Repeats {
+    place: Place,
+    identities: HashSet<Vec<u8>>,
+    times: Vec<RangeInclusive<String>>,
+}
+
+impl Batches {
+    pub fn all(walk: Walk) -> Self {
+        let (after, period) = (Head::default(), i64::MIN..=i64::MAX);
+        Self { walk, after, offset: 0, period, allowance: usize::MAX }
+    }
+
+    fn load_next(&mut self, frames: &mut Vec<u8>) -> Result<bool> {
+        while self.allowance > 0
+            && let Some(header) = next_after(self.after, &mut self.walk)?
+        {
+            (self.after, self.offset) =
+                (header.head, self.walk.offsets().unwrap_or_default().start);
+            let (since, until) = (*self.period.start(), *self.period.end());
+            if !header.is_remnant() && header.span.latest >= since && header.span.earliest <= until
+            {
+                self.walk.load(&header)?;
+                std::mem::swap(frames, &mut self.walk.frames);
+                self.allowance = self.allowance.saturating_sub(HEADER_SIZE + frames.len());
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
 impl Lines {
-    pub fn new(walk: Walk) -> Result<Self> {
-        Ok(Self {
-            walk,
-            period: i64::MIN..=i64::MAX,
-            frames: Vec::new(),
-            next_frame: 0,
-            decompressor: Decompressor::new()?,
-            text: Vec::new(),
-            lines: Vec::new(),
-        })
+    pub fn of_batches(batches: Batches) -> Result<Self> {
+        Self::new(Supply::Batches(batches.into()))
+    }
+
+    pub fn of_remnants(remnants: impl IntoIterator<Item = Remnant>) -> Result<Self> {
+        Self::new(Supply::Remnants { rest: remnants.into_iter().collect(), current: None })
     }
 
     /// Reads on until there is a line to take, or none is left.
     pub fn fill(&mut self) -> Result<()> {
         while self.lines.is_empty() {
             if self.next_frame < self.frames.len() {
-                self.decompress().with_context(|| self.walk.place())?;
-                continue;
-            }
-            let Some(header) = self.walk.next_batch()? else { break };
-            let (since, until) = (*self.period.start(), *self.period.end());
-            if header.span.latest >= since && header.span.earliest <= until {
-                self.walk.load(&header)?;
-                std::mem::swap(&mut self.frames, &mut self.walk.frames);
-                self.next_frame = 0;
+                self.decompress().with_context(|| self.supply.place())?;
+            } else if !self.load_next()? {
+                break;
             }
         }
         Ok(())
@@ -61,44 +102,85 @@ impl Lines {
 
     /// Text that sorts as the next line's time does.
     pub fn next_time(&self) -> Option<&[u8]> {
-        self.lines.last().map(|line| time_of(&self.text, line))
+        self.lines.last().map(|line| &self.text[line.clone()][TIME])
     }
 
-    /// The next line, and the walk that can say where it is from.
-    pub fn take(&mut self) -> Option<(&[u8], &Walk)> {
-        self.lines.pop().map(|line| (&self.text[line], &self.walk))
+    /// The next line, and the supply that can say where it is from.
+    pub fn take(&mut self) -> Option<(&[u8], &Supply)> {
+        self.lines.pop().map(|line| (&self.text[line], &self.supply))
+    }
+
+    fn new(supply: Supply) -> Result<Self> {
+        let (frames, text, lines) = Default::default();
+        Ok(Self { supply, frames, next_frame: 0, decompressor: Decompressor::new()?, text, lines })
+    }
+
+    fn load_next(&mut self) -> Result<bool> {
+        self.frames.clear();
+        self.next_frame = 0;
+        let (rest, current) = match &mut self.supply {
+            Supply::Batches(batches) => return batches.load_next(&mut self.frames),
+            Supply::Remnants { rest, current } => (rest, current),
+        };
+        let Some(Remnant { place, carried, times_at_hand, .. }) = rest.pop_front() else {
+            return Ok(false);
+        };
+        let mut identities = HashSet::new();
+        if let Some(carried) = carried {
+            carried.load(&mut self.frames)?;
+            frames::for_each_line(&mut self.decompressor, &self.frames, |line| {
+                identities.extend(identity_in(line).map(<[u8]>::to_vec));
+                Ok(())
+            })?;
+        }
+        place.load(&mut self.frames)?;
+        // The first frame only says which batches these were.
+        self.next_frame = frames::take(&mut &self.frames[..])?.len();
+        *current = Some(Repeats { place, identities, times: times_at_hand });
+        Ok(true)
     }
 
     fn decompress(&mut self) -> Result<()> {
         self.text.clear();
         while self.text.len() < WINDOW && self.next_frame < self.frames.len() {
-            let rest = &self.frames[self.next_frame..];
-            let sizes = (find_frame_compressed_size(rest), get_frame_content_size(rest));
-            let (Ok(packed), Ok(Some(size))) = sizes else {
-                bail!("a batch's records are not in zstd frames of known size");
-            };
-            ensure!(size <= SIZE_LIMIT as u64, "a frame is over the limit of {SIZE_LIMIT} bytes");
-            self.text.reserve(size as usize);
-            let end = self.text.len() as u64;
-            let mut out = Cursor::new(&mut self.text);
-            out.set_position(end);
-            self.decompressor.decompress_to_buffer(&rest[..packed], &mut out)?;
-            self.next_frame += packed;
+            let frame = frames::take(&mut &self.frames[self.next_frame..])?;
+            frames::decompress(&mut self.decompressor, frame, &mut self.text)?;
+            self.next_frame += frame.len();
         }
         ensure!(self.text.ends_with(b"\n"), "a batch's last record is not whole");
 
         let mut start = 0;
         for end in memchr::memchr_iter(b'\n', &self.text) {
-            ensure!(end - start >= TIME_PREFIX, "a record has no time");
+            ensure!(end - start >= TIME.end, "a record has no time");
             self.lines.push(start..end);
             start = end + 1;
         }
-        self.lines.sort_by_key(|line| time_of(&self.text, line));
+        if let Supply::Remnants { current: Some(repeats), .. } = &self.supply {
+            self.lines.retain(|line| !repeats.include(&self.text[line.clone()]));
+        }
+        self.lines.sort_by_key(|line| &self.text[line.clone()][TIME]);
         self.lines.reverse();
         Ok(())
     }
 }
 
-fn time_of<'a>(text: &'a [u8], line: &Range<usize>) -> &'a [u8] {
-    &text[line.start..line.start + TIME_PREFIX]
+impl Supply {
+    pub fn place(&self) -> String {
+        match self {
+            Self::Batches(batches) => batches.walk.place(),
+            Self::Remnants { current, .. } => {
+                current.iter().map(|it| it.place.to_string()).collect()
+            }
+        }
+    }
+}
+
+impl Repeats {
+    fn include(&self, line: &[u8]) -> bool {
+        let is_within = |times: &RangeInclusive<String>| {
+            (times.start().as_bytes()..=times.end().as_bytes()).contains(&&line[TIME])
+        };
+        identity_in(line).is_some_and(|identity| self.identities.contains(identity))
+            || self.times.iter().any(is_within)
+    }
 }

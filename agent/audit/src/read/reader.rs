@@ -1,8 +1,6 @@
-//! Records in order of time, from a node's log, from exports, or from `audit show --json`.
+//! Records in order of time, from any number of logs, exports and files of JSON lines.
 
-use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -10,31 +8,60 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 
 use super::entry::Entry;
-use super::lines::Lines;
+use super::lines::{Batches, Lines};
 use super::source::Source;
+use super::survey::{Gap, Remnant, Survey, node_of, text};
+use super::text_file::TextFile;
 use super::walk::Walk;
-use crate::format::Chain;
-use crate::format::batch::{MAGIC, SIZE_LIMIT};
+use crate::format::batch::MAGIC;
+use crate::format::event::format_time;
+use crate::format::{Chain, PerChain};
+
+/// What a reader may leave out, to save time. It reads every change all the same.
+#[derive(Clone, Copy, Default)]
+pub struct Scope {
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+    pub only_changes: bool,
+    /// Strangers succeed only on open routes, so what is lost of theirs is then not told.
+    pub only_successes: bool,
+}
+
+/// One of the logs that are read, and the times of its first and last full record.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Node {
+    pub node: String,
+    pub from: String,
+    pub until: String,
+}
 
 /// Checks the hashes of what it reads, but no signatures: that is `verify`.
-pub struct Reader(Input);
-
-enum Input {
-    Chains(Vec<Lines>),
-    Text(TextFiles),
+#[derive(Default)]
+pub struct Reader {
+    pub(super) streams: Vec<(String, Lines)>,
+    files: Vec<TextFile>,
+    gaps: Vec<Gap>,
+    nodes: Vec<Node>,
 }
 
 impl Reader {
-    /// Opens a state folder, its audit folder, exports of one log, or files of JSON lines.
-    /// A folder is read as it is at this moment, also while a server writes to it.
+    /// Opens state folders, audit folders, exports and files of JSON lines. Each log's exports come
+    /// in the order they were made. A folder is read as it is now, also while a server writes to it.
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
-        if paths.first().is_some_and(|path| !path.is_dir() && !starts_with_a_batch(path)) {
-            let paths = paths.iter().cloned().collect();
-            return Ok(Self(Input::Text(TextFiles { paths, ..TextFiles::default() })));
+        Self::within(paths, Scope::default())
+    }
+
+    pub fn within(paths: &[PathBuf], scope: Scope) -> Result<Self> {
+        ensure!(!paths.is_empty(), "no audit log was named");
+        let (logs, texts): (Vec<_>, Vec<_>) =
+            paths.iter().cloned().partition(|path| path.is_dir() || starts_with_a_batch(path));
+        let files = texts.iter().map(|path| TextFile::open(path)).collect::<Result<_>>()?;
+        let mut reader = Self { files, ..Self::default() };
+        for source in Source::of_each_log(&logs)? {
+            reader.add(&source, scope)?;
         }
-        let source = Source::open(paths)?;
-        let chains = Chain::ALL.into_iter().map(|chain| Lines::new(Walk::new(&source, chain)));
-        Ok(Self(Input::Chains(chains.collect::<Result<_>>()?)))
+        reader.gaps.sort_by(|a, b| a.time.cmp(&b.time));
+        Ok(reader)
     }
 
     /// Reads the last two segments of a folder's changes, at a cost that does not grow with the log.
@@ -42,37 +69,82 @@ impl Reader {
         let (mut source, _) = Source::snapshot(folder)?;
         let parts = &mut source.parts[Chain::Changes];
         parts.drain(..parts.len().saturating_sub(2));
-        Ok(Self(Input::Chains(vec![Lines::new(Walk::new(&source, Chain::Changes))?])))
+        let lines = Lines::of_batches(Batches::all(Walk::new(&source, Chain::Changes)))?;
+        Ok(Self { streams: vec![(String::new(), lines)], ..Self::default() })
     }
 
-    /// Saves time by passing over most records outside a period. Every change is still read.
-    pub fn narrow(&mut self, since: Option<Timestamp>, until: Option<Timestamp>) {
-        let Input::Chains(chains) = &mut self.0 else { return };
-        let since = since.map_or(i64::MIN, Timestamp::as_microsecond);
-        let until = until.map_or(i64::MAX, Timestamp::as_microsecond);
-        for lines in chains.iter_mut().filter(|lines| lines.walk.chain != Chain::Changes) {
-            lines.period = since..=until;
-        }
+    /// Where the scope has only counts, or nothing. Changes that are missing before it count too,
+    /// if they leave its rules unknown. Files of lines hold their gaps as records.
+    pub fn gaps(&self) -> &[Gap] {
+        &self.gaps
     }
 
-    /// Saves time by passing over most records that are not changes.
-    pub fn narrow_to_changes(&mut self) {
-        if let Input::Chains(chains) = &mut self.0 {
-            chains.retain(|lines| lines.walk.chain == Chain::Changes);
-        }
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
     }
 
     pub fn next_entry(&mut self) -> Result<Option<Entry<'_>>> {
-        let chains = match &mut self.0 {
-            Input::Chains(chains) => chains,
-            Input::Text(files) => return files.next_entry(),
-        };
-        chains.iter_mut().try_for_each(Lines::fill)?;
-        let earliest = (chains.iter_mut())
-            .filter(|lines| lines.next_time().is_some())
+        self.streams.iter_mut().try_for_each(|(_, lines)| lines.fill())?;
+        self.files.iter_mut().try_for_each(TextFile::fill)?;
+        let stream = (self.streams.iter_mut())
+            .filter(|(_, lines)| lines.next_time().is_some())
+            .min_by(|a, b| a.1.next_time().cmp(&b.1.next_time()));
+        let file = (self.files.iter_mut())
+            .filter(|file| file.next_time().is_some())
             .min_by(|a, b| a.next_time().cmp(&b.next_time()));
-        let Some((line, walk)) = earliest.and_then(Lines::take) else { return Ok(None) };
-        Entry::parse(line).map(Some).with_context(|| format!("{}: bad record", walk.place()))
+        match (stream, file) {
+            (None, None) => Ok(None),
+            (Some((_, lines)), Some(file)) if file.next_time() < lines.next_time() => {
+                file.take().map(Some)
+            }
+            (None, Some(file)) => file.take().map(Some),
+            (Some((node, lines)), _) => {
+                let (line, supply) = lines.take().expect("it has a next time");
+                let entry =
+                    Entry::parse(line).with_context(|| format!("{}: bad record", supply.place()));
+                Ok(Some(Entry { node: node.as_str().into(), lacks_node: true, ..entry? }))
+            }
+        }
+    }
+
+    fn add(&mut self, source: &Source, scope: Scope) -> Result<()> {
+        let node = node_of(source);
+        let chains = if scope.only_changes { &Chain::ALL[..1] } else { &Chain::ALL };
+        let surveyed = if scope.only_changes { chains } else { &Chain::OF_RECORDS };
+        let Survey { gaps, counts, carried, rules, span } =
+            Survey::of(source, &node, surveyed, PerChain::default())?;
+
+        let (since, until) = (scope.since.map(format_time), scope.until.map(format_time));
+        self.gaps.extend(gaps.into_iter().filter(|gap| {
+            ((gap.chain == Chain::Changes && rules.is_empty())
+                || since.as_ref().is_none_or(|since| gap.until >= *since))
+                && until.as_ref().is_none_or(|until| gap.time < *until)
+                && !(gap.chain == Chain::Strangers && scope.only_successes)
+        }));
+        self.nodes.push(Node {
+            node: node.clone(),
+            from: text(span.earliest),
+            until: text(span.latest),
+        });
+
+        let since = scope.since.map_or(i64::MIN, Timestamp::as_microsecond);
+        let until = scope.until.map_or(i64::MAX, Timestamp::as_microsecond);
+        self.streams.push((node.clone(), Lines::of_remnants(rules)?));
+        for &chain in chains {
+            let mut batches = Batches::all(Walk::new(source, chain));
+            batches.walk.allows_gaps = true;
+            if chain != Chain::Changes {
+                batches.period = since..=until;
+            }
+            self.streams.push((node.clone(), Lines::of_batches(batches)?));
+        }
+        for mut remnants in [counts, carried] {
+            remnants.retain(|Remnant { span, .. }| span.latest >= since && span.earliest <= until);
+            if !remnants.is_empty() {
+                self.streams.push((node.clone(), Lines::of_remnants(remnants)?));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -82,45 +154,4 @@ fn starts_with_a_batch(path: &Path) -> bool {
     path.is_file()
         && File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)).is_ok()
         && start == *MAGIC
-}
-
-#[derive(Default)]
-struct TextFiles {
-    paths: VecDeque<PathBuf>,
-    input: Option<BufReader<File>>,
-    line: Vec<u8>,
-    number: u64,
-}
-
-impl TextFiles {
-    fn next_entry(&mut self) -> Result<Option<Entry<'_>>> {
-        loop {
-            let Some(path) = self.paths.front() else { return Ok(None) };
-            let failure = || format!("cannot read {}", path.display());
-            let input = match &mut self.input {
-                Some(input) => input,
-                None => self.input.insert(BufReader::new(File::open(path).with_context(failure)?)),
-            };
-            self.line.clear();
-            self.number += 1;
-            input
-                .take(SIZE_LIMIT as u64)
-                .read_until(b'\n', &mut self.line)
-                .with_context(failure)?;
-            if self.line.is_empty() {
-                self.paths.pop_front();
-                (self.input, self.number) = (None, 0);
-            } else if !trimmed(&self.line).is_empty() {
-                break;
-            }
-        }
-        let place = || format!("{}, line {}", self.paths[0].display(), self.number);
-        ensure!(self.line.len() < SIZE_LIMIT, "{} is over {SIZE_LIMIT} bytes long", place());
-        let entry = Entry::parse(trimmed(&self.line));
-        entry.map(Some).with_context(|| format!("{} is not an audit record", place()))
-    }
-}
-
-fn trimmed(line: &[u8]) -> &[u8] {
-    line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
 }

@@ -1,10 +1,11 @@
-//! The files to read: a snapshot of a node's log, or exports in the order they were made.
+//! The files of one log: exports in the order they were made, and then a snapshot of the node's.
 
 use std::fs::File;
+use std::ops::RangeBounds;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::format::batch::BatchReader;
 use crate::format::folder::Folder;
@@ -14,13 +15,11 @@ use crate::format::{Chain, LogId, PerChain, Position};
 pub struct Source {
     pub log: LogId,
     pub parts: PerChain<Vec<Part>>,
-    /// Whether the parts are exports, which hold all chains and may overlap.
-    pub is_export: bool,
     /// The size of interrupted writes at the ends of the chains.
     pub torn_bytes: u64,
 }
 
-/// A file of batches.
+/// A file of batches: a segment, or an export, which holds all chains and may overlap others.
 #[derive(Clone)]
 pub struct Part {
     pub path: PathBuf,
@@ -33,12 +32,36 @@ pub struct Part {
 }
 
 impl Source {
-    /// Opens one state folder or audit folder, or any number of exports.
+    /// Opens exports and at most one folder, all of the same log.
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
-        match paths {
-            [folder] if folder.is_dir() => Ok(Self::snapshot(folder)?.0),
-            exports => Self::exports(exports),
+        let mut logs = Self::of_each_log(paths)?.into_iter();
+        let first = logs.next().context("no audit log was named")?;
+        let Some(other) = logs.next() else { return Ok(first) };
+        bail!("these are of logs {} and {}; give one log at a time", first.log, other.log)
+    }
+
+    /// Sorts folders and exports by the log that they are of.
+    pub fn of_each_log(paths: &[PathBuf]) -> Result<Vec<Self>> {
+        let (folders, exports): (Vec<_>, Vec<_>) = paths.iter().partition(|path| path.is_dir());
+        let mut logs = Vec::<Self>::new();
+        for path in exports.into_iter().chain(folders) {
+            let new = if path.is_dir() { Self::snapshot(path)?.0 } else { Self::export(path)? };
+            let Some(known) = logs.iter_mut().find(|known| known.log == new.log) else {
+                logs.push(new);
+                continue;
+            };
+            for chain in Chain::ALL {
+                ensure!(
+                    known.parts[chain].last().is_none_or(Part::is_export),
+                    "{} is a second folder of log {}; give only the later one",
+                    path.display(),
+                    new.log
+                );
+                known.parts[chain].extend_from_slice(&new.parts[chain]);
+            }
+            known.torn_bytes += new.torn_bytes;
         }
+        Ok(logs)
     }
 
     /// The log in a state folder or audit folder as it is now, and how far that is.
@@ -60,28 +83,36 @@ impl Source {
             Ok(tail.head)
         })?;
         let log = folder.one_log(logs)?;
-        Ok((Self { log, parts, is_export: false, torn_bytes }, Position { log, heads }))
+        Ok((Self { log, parts, torn_bytes }, Position { log, heads }))
     }
 
-    fn exports(paths: &[PathBuf]) -> Result<Self> {
-        let part = |path: &PathBuf| -> Result<Part> {
-            ensure!(!path.is_dir(), "{} is a folder; give one folder or files", path.display());
-            Ok(Part { path: path.clone(), first_batch: 0, file: None, end: None })
-        };
-        let parts = PerChain::try_from_fn(|_| paths.iter().map(part).collect::<Result<Vec<_>>>())?;
-        let first = parts[Chain::Changes].first().context("no audit log was named")?;
-        let header = first.batches()?.next_header().and_then(|first| first.context("it is empty"));
-        let log = header.with_context(|| format!("{} is no export", first.path.display()))?.log;
-        Ok(Self { log, parts, is_export: true, torn_bytes: 0 })
+    /// Some of a chain's segments, and nothing else.
+    pub fn only(&self, chain: Chain, segments: impl RangeBounds<u64>) -> Self {
+        let mut parts = PerChain::<Vec<Part>>::default();
+        let is_wanted = |part: &&Part| segments.contains(&part.first_batch);
+        parts[chain].extend(self.parts[chain].iter().filter(is_wanted).cloned());
+        Self { parts, ..*self }
+    }
+
+    fn export(path: &Path) -> Result<Self> {
+        let part = Part { path: path.to_owned(), first_batch: 0, file: None, end: None };
+        let header = part.batches(0)?.next_header().and_then(|first| first.context("it is empty"));
+        let log = header.with_context(|| format!("{} is no export", path.display()))?.log;
+        let parts = PerChain::try_from_fn(|_| anyhow::Ok(vec![part.clone()]))?;
+        Ok(Self { log, parts, torn_bytes: 0 })
     }
 }
 
 impl Part {
-    pub fn batches(&self) -> Result<BatchReader> {
+    pub fn is_export(&self) -> bool {
+        self.first_batch == 0
+    }
+
+    pub fn batches(&self, offset: u64) -> Result<BatchReader> {
         let file = self.file.clone().map_or_else(|| open(&self.path), Ok)?;
         let metadata = file.metadata()?;
         ensure!(metadata.is_file(), "{} is not a regular file", self.path.display());
-        Ok(BatchReader::new(file, 0, self.end.unwrap_or(metadata.len())))
+        Ok(BatchReader::new(file, offset, self.end.unwrap_or(metadata.len())))
     }
 }
 

@@ -2,23 +2,25 @@
 //!
 //! The checkpoints are read in order, and each moves every chain on to the batch that it names.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::source::Source;
-use super::walk::Walk;
+use super::walk::{Unpack, Walk};
 use crate::format::batch::{Kind, Span};
 use crate::format::checkpoint::Checkpoint;
-use crate::format::event::Pruned;
+use crate::format::event::{Archived, Pruned};
 use crate::format::{Chain, Head, PerChain};
 
 /// A longer stretch of unsigned records fails, or dropping the checkpoints would hide a rewrite.
-const UNSIGNED_LIMIT: SignedDuration = SignedDuration::from_mins(10);
+const UNSIGNED_MINUTES: i64 = 10;
+const MICROS_A_MINUTE: i64 = 60_000_000;
 
 /// What a successful verification has shown.
 #[derive(Debug, Serialize)]
@@ -43,6 +45,12 @@ pub struct ChainReport {
     pub earliest: Option<Timestamp>,
     pub latest: Option<Timestamp>,
     pub start: Start,
+    /// The last batch that a checkpoint by a given key covers.
+    #[serde(skip)]
+    pub(crate) signed: Head,
+    /// The first batch that was read.
+    #[serde(skip)]
+    pub(crate) first: Option<u64>,
     /// Whether the log could be compared with a copy, which takes a batch that both have.
     pub matches_copy: bool,
 }
@@ -53,6 +61,8 @@ pub struct ChainReport {
 pub enum Start {
     Beginning,
     Pruned,
+    /// The changes before it are in exports, which were verified before they were removed.
+    Archived,
     /// Only an unsigned record says that it was pruned, and anyone could have added that.
     Unproved,
     /// The first export was made with a cursor.
@@ -87,13 +97,13 @@ pub fn verify(paths: &[PathBuf], public_keys: &[Vec<u8>], copy: &[PathBuf]) -> R
     }
 
     // 2. The rest of each chain holds together, and nothing is missing at either end.
-    let (mut chains, mut unsigned, mut all) = (Vec::new(), Span::default(), Span::default());
+    let (mut chains, mut unsigned, mut minutes) = (Vec::new(), Span::default(), BTreeSet::new());
     for chain in Chain::ALL {
         let follower = &mut followers[chain];
         let report = follower.finish()?;
-        all.merge(follower.all);
         if chain != Chain::Checkpoints {
             unsigned.merge(follower.unsigned);
+            minutes.append(&mut follower.unsigned_minutes);
             chains.push(report);
         }
     }
@@ -109,9 +119,9 @@ pub fn verify(paths: &[PathBuf], public_keys: &[Vec<u8>], copy: &[PathBuf]) -> R
          another HSM, give that HSM's public key",
         hex::encode(Sha256::digest(BASE64_STANDARD.decode(public_key)?))
     );
-    if let Some(((since, _), (_, latest))) = unsigned.times().zip(all.times()) {
+    if let Some((since, latest)) = unsigned.times() {
         ensure!(
-            latest.duration_since(since) <= UNSIGNED_LIMIT,
+            minutes_passed(&minutes) <= UNSIGNED_MINUTES,
             "no checkpoint covers the {} records from {since} to {latest}: either checkpoints \
              have been removed, or the server has not had its HSM since",
             unsigned.records
@@ -119,6 +129,14 @@ pub fn verify(paths: &[PathBuf], public_keys: &[Vec<u8>], copy: &[PathBuf]) -> R
     }
     let (log, torn_bytes) = (source.log.to_string(), source.torn_bytes);
     Ok(Verified { log, chains, checkpoints, foreign_checkpoints, last_checkpoint, torn_bytes })
+}
+
+/// How long it took to write records in these minutes. One step that is over the limit by itself
+/// is not counted: a clock that jumps, forth and back, leaves exactly one.
+fn minutes_passed(minutes: &BTreeSet<i64>) -> i64 {
+    let steps = minutes.iter().zip(minutes.iter().skip(1)).map(|(from, to)| to - from);
+    let jump = steps.clone().max().filter(|step| *step > UNSIGNED_MINUTES);
+    steps.sum::<i64>() - jump.unwrap_or(0)
 }
 
 fn next_checkpoint(walk: &mut Walk) -> Result<Option<(Timestamp, Checkpoint)>> {
@@ -154,6 +172,9 @@ struct Follower {
     first_kept_signed: u64,
     all: Span,
     unsigned: Span,
+    /// The minutes in which unsigned batches begin or end.
+    unsigned_minutes: BTreeSet<i64>,
+    signed: Head,
 }
 
 impl Follower {
@@ -166,8 +187,12 @@ impl Follower {
             }
             Ok(walk.head)
         };
+        let mut walk = Walk::new(source, chain);
+        walk.unpack = Unpack::All;
         Ok(Self {
-            walk: Walk::new(source, chain),
+            walk,
+            unsigned_minutes: BTreeSet::new(),
+            signed: Head::default(),
             copied: copy.map(end_of).transpose().context("the copy cannot be used")?,
             matches_copy: false,
             first_kept: 1,
@@ -196,7 +221,8 @@ impl Follower {
                 head.batch
             );
             if is_trusted {
-                self.unsigned = Span::default();
+                (self.signed, self.unsigned) = (head, Span::default());
+                self.unsigned_minutes.clear();
                 self.first_kept_signed = self.first_kept;
             }
         }
@@ -206,8 +232,12 @@ impl Follower {
     fn step(&mut self) -> Result<bool> {
         let Some(header) = self.walk.next_batch()? else { return Ok(false) };
         self.walk.load(&header)?;
-        if header.kind == Kind::Pruned && header.chain != Chain::Changes {
-            self.first_kept = self.walk.parse::<Pruned>()?.first_kept;
+        match (header.kind, header.chain == Chain::Changes) {
+            (Kind::Pruned, false) => self.first_kept = self.walk.parse::<Pruned>()?.first_kept,
+            (Kind::Archived, true) => {
+                self.first_kept = self.walk.parse::<Archived>()?.last.batch.saturating_add(1);
+            }
+            _ => {}
         }
         if let Some(copied) = self.copied {
             ensure!(
@@ -218,8 +248,14 @@ impl Follower {
             );
             self.matches_copy |= header.head == copied || header.previous == copied;
         }
-        self.all.merge(header.span);
-        self.unsigned.merge(header.span);
+        let mut span = header.span;
+        if header.is_remnant() {
+            span = Span { records: span.records, ..Span::default() };
+        } else {
+            self.unsigned_minutes.extend([span.earliest, span.latest].map(|t| t / MICROS_A_MINUTE));
+        }
+        self.all.merge(span);
+        self.unsigned.merge(span);
         Ok(true)
     }
 
@@ -234,7 +270,10 @@ impl Follower {
             );
         }
         let start = match first.filter(|first| *first > origin.batch + 1) {
-            Some(first) if first <= self.first_kept_signed => Start::Pruned,
+            Some(first) if first <= self.first_kept_signed => match chain {
+                Chain::Changes => Start::Archived,
+                _ => Start::Pruned,
+            },
             Some(first) if first <= self.first_kept => Start::Unproved,
             Some(first) => bail!(
                 "{chain} batches {} to {} are missing, and the log does not say it pruned them",
@@ -252,6 +291,8 @@ impl Follower {
             earliest,
             latest,
             start,
+            signed: self.signed,
+            first,
             matches_copy: self.matches_copy || self.copied == Some(head),
         })
     }

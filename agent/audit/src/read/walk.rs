@@ -1,6 +1,9 @@
 //! Following one chain through its files, checking that each batch follows the one before.
 
 use std::collections::VecDeque;
+use std::fmt;
+use std::io::Write;
+use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
@@ -8,16 +11,45 @@ use serde::{Deserialize, Serialize};
 
 use super::source::{Part, Source};
 use crate::format::batch::{BatchReader, Header, Kind};
-use crate::format::{Chain, Head, LogId, PerChain};
-
-/// The most text that a checkpoint, a pruning or an export's opening may be.
-const NOTICE_LIMIT: usize = 64 << 10;
+use crate::format::pack::Pack;
+use crate::format::{Chain, Head, LogId, PerChain, frames};
 
 /// The first record of an export. It lets a reader tell a whole export from a cut one.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Extent {
     pub after: PerChain<Head>,
     pub until: PerChain<Head>,
+}
+
+/// Which packs a walk takes apart. Any other is returned as one batch, which reaches from its
+/// first to its last, and whose hashes are taken on trust.
+#[derive(Clone, Copy)]
+pub enum Unpack {
+    All,
+    /// The one that holds both this batch and the next.
+    Across(u64),
+}
+
+/// Where a batch is, so that it can be read out of turn.
+#[derive(Clone)]
+pub struct Place {
+    part: Part,
+    offset: u64,
+}
+
+impl Place {
+    pub fn load(&self, frames: &mut Vec<u8>) -> Result<()> {
+        let mut batches = self.part.batches(self.offset)?;
+        let header = batches.next_header().and_then(|header| header.context("it is gone"));
+        let loaded = header.and_then(|header| batches.read_payload(&header, frames));
+        loaded.with_context(|| self.to_string())
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}, byte {}", self.part.path.display(), self.offset)
+    }
 }
 
 pub struct Walk {
@@ -30,8 +62,16 @@ pub struct Walk {
     pub first: Option<u64>,
     /// The payload last loaded.
     pub frames: Vec<u8>,
+    pub unpack: Unpack,
+    /// Whether batches may be missing between exports. The caller must then tell of the gap.
+    pub allows_gaps: bool,
+    is_loaded: bool,
+    /// The header of the pack last returned whole, as it is stored.
+    pack: Option<Header>,
+    unpacked: std::vec::IntoIter<(Header, Vec<u8>)>,
+    /// The chain's last batch so far in the current file.
+    last_in_part: Option<u64>,
     log: LogId,
-    is_export: bool,
     parts: VecDeque<Part>,
     batches: Option<BatchReader>,
     /// How far the current export says it goes.
@@ -50,7 +90,12 @@ impl Walk {
             first: None,
             frames: Vec::new(),
             log: source.log,
-            is_export: source.is_export,
+            unpack: Unpack::Across(0),
+            allows_gaps: false,
+            is_loaded: false,
+            pack: None,
+            unpacked: Default::default(),
+            last_in_part: None,
             parts: source.parts[chain].iter().cloned().collect(),
             batches: None,
             promised: None,
@@ -66,25 +111,22 @@ impl Walk {
         }
     }
 
+    /// Saves reading the first segment up to `offset`, if the batch `known` is still there.
+    pub fn resume_at(&mut self, known: Head, offset: u64) {
+        let batches = || self.parts.front()?.batches(offset).ok();
+        let header = batches().and_then(|mut batches| batches.next_header().ok()?);
+        if header.is_some_and(|header| header.head == known) {
+            self.batches = batches();
+        }
+    }
+
     pub fn next_batch(&mut self) -> Result<Option<Header>> {
-        loop {
-            let batches = match (&mut self.batches, self.parts.front()) {
-                (Some(batches), _) => batches,
-                (None, Some(part)) => self.batches.insert(part.batches()?),
-                (None, None) => return Ok(None),
-            };
-            let Some(header) = batches.next_header().with_context(|| self.place())? else {
-                if self.parts.len() == 1 {
-                    self.check_export_is_whole().with_context(|| self.place())?;
-                }
-                self.parts.pop_front();
-                self.batches = None;
-                continue;
-            };
-            if self.admit(&header).with_context(|| self.place())? {
+        while let Some(header) = self.next_in_files()? {
+            if let Some(header) = self.consider(header).with_context(|| self.place())? {
                 return Ok(Some(header));
             }
         }
+        Ok(None)
     }
 
     /// Reads the payload of the batch last returned into `frames`, and checks it.
@@ -92,41 +134,113 @@ impl Walk {
         self.read_payload(header).with_context(|| self.place())
     }
 
+    /// Writes the batch last returned as it is stored.
+    pub fn copy(&mut self, header: &Header, out: &mut impl Write) -> Result<()> {
+        self.load(header)?;
+        out.write_all(&self.pack.unwrap_or(*header).encode())?;
+        Ok(out.write_all(&self.frames)?)
+    }
+
     /// Parses the loaded payload, which is a single line.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        let parse = || -> Result<T> {
-            Ok(serde_json::from_slice(&zstd::bulk::decompress(&self.frames, NOTICE_LIMIT)?)?)
-        };
-        parse().with_context(|| format!("{}: a record cannot be read", self.place()))
+        self.parse_frames(&self.frames)
+    }
+
+    /// Parses the line that counts and carried lines begin with.
+    pub fn parse_opening<T: DeserializeOwned>(&self) -> Result<T> {
+        self.parse_frames(frames::take(&mut &self.frames[..]).unwrap_or_default())
+    }
+
+    /// Where the batch last returned is.
+    pub fn here(&self) -> Option<Place> {
+        Some(Place { part: self.parts.front()?.clone(), offset: self.offsets()?.start })
+    }
+
+    /// The bytes of its file that the batch last returned, or its pack, takes.
+    pub fn offsets(&self) -> Option<Range<u64>> {
+        self.batches.as_ref().map(|batches| batches.offset..batches.next_offset)
     }
 
     /// The file and offset of the current batch, for messages.
     pub fn place(&self) -> String {
-        match (self.parts.front(), &self.batches) {
-            (Some(part), Some(batches)) => {
-                format!("{}, byte {}", part.path.display(), batches.offset)
+        self.here().map_or_else(|| format!("the end of the {}", self.chain), |at| at.to_string())
+    }
+
+    fn parse_frames<T: DeserializeOwned>(&self, frames: &[u8]) -> Result<T> {
+        frames::parse(frames).with_context(|| format!("{}: a record cannot be read", self.place()))
+    }
+
+    fn next_in_files(&mut self) -> Result<Option<Header>> {
+        self.pack = None;
+        if let Some((header, frames)) = self.unpacked.next() {
+            (self.frames, self.is_loaded) = (frames, true);
+            return Ok(Some(header));
+        }
+        self.is_loaded = false;
+        loop {
+            let Some(part) = self.parts.front() else { return Ok(None) };
+            let is_export = part.is_export();
+            // A segment ends where the next begins. What lies beyond is a copy of that one's start,
+            // which merging or archiving had made when it was interrupted.
+            let next = self.parts.get(1).filter(|_| !is_export).map(|next| next.first_batch);
+            if next.zip(self.last_in_part).is_none_or(|(next, last)| next != last + 1) {
+                let batches = match &mut self.batches {
+                    Some(batches) => batches,
+                    None => self.batches.insert(part.batches(0)?),
+                };
+                if let Some(header) = batches.next_header().with_context(|| self.place())? {
+                    return Ok(Some(header));
+                }
             }
-            _ => format!("the end of the {}", self.chain),
+            if is_export && self.parts.get(1).is_none_or(|next| !next.is_export()) {
+                self.check_export_is_whole().with_context(|| self.place())?;
+                // The node's own folder may follow, and repeat them as a later export would.
+                self.export_has_begun = true;
+            }
+            self.parts.pop_front();
+            (self.batches, self.last_in_part) = (None, None);
         }
     }
 
     fn read_payload(&mut self, header: &Header) -> Result<()> {
+        if std::mem::replace(&mut self.is_loaded, true) {
+            return Ok(());
+        }
         self.batches.as_mut().expect("a header was read").read_payload(header, &mut self.frames)
     }
 
-    /// Whether `header` is this chain's next batch, as opposed to one to pass over.
-    fn admit(&mut self, header: &Header) -> Result<bool> {
-        let chain = self.chain;
+    /// Gives the header back if it is this chain's next batch, as opposed to one to pass over.
+    fn consider(&mut self, mut header: Header) -> Result<Option<Header>> {
+        let (chain, is_export) = (self.chain, self.parts[0].is_export());
         ensure!(header.log == self.log, "this is from log {}, not {}", header.log, self.log);
-        if self.is_export && header.kind == Kind::Export {
-            return self.begin_export(header).map(|()| false);
+        if is_export && header.kind == Kind::Export {
+            return self.begin_export(&header).map(|()| None);
         }
         if header.chain != chain || header.kind == Kind::Export {
-            ensure!(self.is_export, "this batch does not belong among the {chain}");
-            return Ok(false);
+            ensure!(is_export, "this batch does not belong among the {chain}");
+            return Ok(None);
         }
+        if header.kind == Kind::Pack {
+            self.read_payload(&header)?;
+            let pack = Pack::read(&header, &self.frames)?;
+            let (first, last) = (header.first_batch(), pack.last);
+            let is_wanted = match self.unpack {
+                Unpack::All => true,
+                Unpack::Across(batch) => (first..last.batch).contains(&batch),
+            };
+            if is_wanted || first <= self.head.batch {
+                self.unpacked = pack.unpack()?.into_iter();
+                return Ok(None);
+            }
+            self.pack = Some(header);
+            header.head = last;
+        }
+        self.last_in_part = Some(header.head.batch);
+        Ok(self.admit(&header)?.then_some(header))
+    }
 
-        let (batch, last) = (header.head.batch, self.head.batch);
+    fn admit(&mut self, header: &Header) -> Result<bool> {
+        let (chain, batch, last) = (self.chain, header.first_batch(), self.head.batch);
         let opens_export = std::mem::take(&mut self.export_has_begun);
         let overlaps =
             opens_export && self.first.is_some_and(|first| (first..=last).contains(&batch));
@@ -134,13 +248,14 @@ impl Walk {
             return self.pass_repeat(header).map(|()| false);
         }
         ensure!(batch > last, "{chain} batch {batch} is out of order: it comes after {last}");
+        // Checkpoints pruned between two exports are no loss: later ones cover all they did.
+        let may_skip = opens_export && (self.allows_gaps || chain == Chain::Checkpoints);
         if batch == last + 1 {
             ensure!(
                 header.previous == self.head,
                 "{chain} batch {batch} does not follow from batch {last}: one has been rewritten"
             );
-        } else if self.first.is_some() && !(opens_export && chain == Chain::Checkpoints) {
-            // Checkpoints pruned between two exports are no loss: later ones cover all they did.
+        } else if self.first.is_some() && !may_skip {
             let cause = if opens_export { "pruned before this export" } else { "removed or moved" };
             bail!("{chain} batches {} to {} are missing: {cause}", last + 1, batch - 1);
         }
@@ -156,6 +271,9 @@ impl Walk {
         let after = extent.after[self.chain];
         if self.promised.is_none() && self.first.is_none() {
             (self.origin, self.head) = (after, after);
+        }
+        if self.allows_gaps && after.batch > self.head.batch {
+            self.head = after;
         }
         ensure!(after.batch <= self.head.batch, "an export is missing before this one");
         self.promised = Some(extent.until[self.chain]);

@@ -1,7 +1,10 @@
 //! The log's writing and reading sides together, on real files, with a key in memory for an HSM.
 
+mod archives;
 mod exports;
 mod faults;
+mod packs;
+mod pruning;
 mod records;
 mod tampering;
 
@@ -68,6 +71,7 @@ struct Fixture {
     folder: TempDir,
     signer: Signer,
     settings: AuditSettings,
+    is_upgraded: bool,
 }
 
 impl Fixture {
@@ -76,7 +80,8 @@ impl Fixture {
         signer.switch_to(Some(1));
         let settings =
             AuditSettings { checkpoint_interval: Duration::from_millis(50), ..Default::default() };
-        Self { runtime: Runtime::new().unwrap(), folder: TempDir::new().unwrap(), signer, settings }
+        let (runtime, folder) = (Runtime::new().unwrap(), TempDir::new().unwrap());
+        Self { runtime, folder, signer, settings, is_upgraded: false }
     }
 
     fn with_smallest_budget() -> Self {
@@ -101,6 +106,9 @@ impl Fixture {
     /// Opens the log, hands it to `work`, and shuts it down.
     fn run(&self, work: impl FnOnce(&AuditLog, &Recorder)) {
         let log = self.try_open().unwrap();
+        if self.is_upgraded {
+            log.upgrade();
+        }
         work(&log, &log.recorder());
         self.runtime.block_on(log.shutdown()).unwrap();
         drop(log);
@@ -192,6 +200,13 @@ fn random_path() -> String {
     format!("/{}", hex::encode(rand::random::<[u8; 120]>()))
 }
 
+/// Waits until pruning has nothing left to do. It runs beside the flusher, and may lag.
+fn settle(log: &AuditLog) {
+    eventually("the log is within its budget", || {
+        log.status().used_bytes <= log.status().budget_bytes / 100 * 91
+    });
+}
+
 /// Records about `bytes` of compressed requests in small batches.
 fn fill(log: &AuditLog, recorder: &Recorder, who: u32, bytes: usize) {
     for _ in 0..bytes.div_ceil(130_000) {
@@ -201,8 +216,10 @@ fn fill(log: &AuditLog, recorder: &Recorder, who: u32, bytes: usize) {
         };
         let before = total();
         (0..1000).for_each(|_| request(recorder, who, &random_path(), 200));
-        eventually("the records are on the disk", || total() > before + 100_000);
+        // Well under their size, since packing may meanwhile shrink what was there.
+        eventually("the records are on the disk", || total() > before + 60_000);
     }
+    settle(log);
 }
 
 fn records_in(paths: &[PathBuf]) -> Vec<Value> {

@@ -121,6 +121,10 @@ fn a_flood_of_strangers_is_counted_and_pushes_out_nothing_else() {
         });
         assert!(log.status().counted > 10_000);
         request(recorder, 100, "/one-more-segment", 403);
+        eventually("some are pruned", || {
+            request(recorder, 100, "/and-more", 403);
+            log.status().pruned_bytes > 0
+        });
     });
     assert!(!fixture.events("pruned").is_empty());
     assert!(fixture.events("pruned").iter().all(|pruned| pruned["chain"] != "requests"));
@@ -130,15 +134,18 @@ fn a_flood_of_strangers_is_counted_and_pushes_out_nothing_else() {
 }
 
 #[test]
-fn counts_and_lines_add_up_to_the_refusals() {
+fn each_identity_has_its_own_ration_of_failures_and_the_rest_are_counted() {
     let fixture = Fixture::new();
-    fixture.run(|_, recorder| (0..10_000).for_each(|_| request(recorder, 7, "/denied", 403)));
+    fixture.run(|_, recorder| {
+        (0..10_000).for_each(|_| request(recorder, 7, "/missing", 404));
+        (0..1000).for_each(|_| request(recorder, 8, "/denied", 403));
+    });
     let counts = fixture.events("counted");
-    assert!(counts.iter().all(|c| c["identity"] == json!(identity(7)) && c["status"] == 403));
+    assert!(counts.iter().all(|c| c["identity"] == json!(identity(7)) && c["status"] == 404));
     let counted: u64 = counts.iter().map(|count| count["count"].as_u64().unwrap()).sum();
     let lines = fixture.paths().len() as u64;
-    assert!(lines >= 2000 && counted > 0);
-    assert_eq!(lines + counted, 10_000);
+    assert!(lines >= 3000 && counted > 0);
+    assert_eq!(lines + counted, 11_000);
 }
 
 #[test]
@@ -150,7 +157,8 @@ fn the_budget_prunes_requests_says_so_and_keeps_changes() {
     let sizes = fixture.audit().path().read_dir().unwrap();
     let size: u64 = sizes.map(|entry| entry.unwrap().metadata().unwrap().len()).sum();
     assert!((500_000..1 << 20).contains(&size), "{size}");
-    assert!(!fixture.paths().contains(&"/v1/key/generate/old".into()));
+    let of_old = fixture.records().into_iter().filter(|it| it["path"] == "/v1/key/generate/old");
+    assert_eq!(Vec::from_iter(of_old.map(|record| record["event"].clone())), ["counted"]);
     assert_eq!(fixture.events("change")[0]["key"], "old");
     let chains = fixture.verify().unwrap().chains;
     assert_eq!([&chains[0].start, &chains[1].start], [&Start::Beginning, &Start::Pruned]);

@@ -140,6 +140,22 @@ fn a_long_unsigned_stretch_fails() {
 }
 
 #[test]
+fn a_clock_that_jumped_fails_no_sound_log() {
+    let fixture = Fixture::new();
+    let tomorrow = SystemTime::now() + Duration::from_hours(24);
+    fixture.run(|_, recorder| request_at(tomorrow, recorder, 1, "/signed", 200));
+    fixture.signer.switch_to(None);
+    fixture.run(|_, recorder| request(recorder, 1, "/after", 200));
+    assert_eq!(fixture.verify().unwrap().chains[1].unsigned, 3);
+    fixture.run(|_, recorder| request_at(tomorrow, recorder, 1, "/unsigned", 200));
+    assert_eq!(fixture.verify().unwrap().chains[1].unsigned, 6);
+    // Days without a checkpoint are no jump.
+    fixture
+        .run(|_, recorder| request_at(tomorrow + Duration::from_hours(24), recorder, 1, "/", 200));
+    assert_fails(fixture.verify(), "no checkpoint covers");
+}
+
+#[test]
 fn a_copy_exposes_truncation_even_after_the_log_has_grown_again() {
     let fixture = served_thrice();
     let restore = fixture.save();

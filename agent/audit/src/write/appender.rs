@@ -18,6 +18,13 @@ use crate::format::tail::{HeadFile, Tail};
 use crate::format::{Chain, Head, LogId, event};
 use kesbox_base::files::Access;
 
+/// Where a batch went.
+#[derive(PartialEq, Eq)]
+pub enum Segment {
+    Open,
+    New,
+}
+
 pub struct Appender {
     pub folder: Folder,
     pub chain: Chain,
@@ -50,7 +57,7 @@ impl Appender {
 
     /// Appends a batch, in a new segment if the last has reached `segment_size`. On success the
     /// batch is on the disk.
-    pub fn append(&self, kind: Kind, payload: &Payload, segment_size: u64) -> Result<()> {
+    pub fn append(&self, kind: Kind, payload: &Payload, segment_size: u64) -> Result<Segment> {
         let head_file = HeadFile::for_writing(&self.folder, self.chain)?;
         let mut tail = self.tail(&head_file)?;
         if tail.torn > 0 {
@@ -61,7 +68,8 @@ impl Appender {
         if tail.end >= segment_size {
             (tail.segment, tail.end) = (tail.head.batch + 1, 0);
         }
-        self.write(&head_file, &mut tail, kind, payload)
+        let segment = if tail.end == 0 { Segment::New } else { Segment::Open };
+        self.write(&head_file, &mut tail, kind, payload).map(|()| segment)
     }
 
     fn tail(&self, head_file: &HeadFile) -> Result<Tail> {

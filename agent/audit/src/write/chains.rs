@@ -8,8 +8,9 @@ use anyhow::{Context, Result, bail};
 use kesbox_base::files;
 
 use super::appender::Appender;
-use super::change_log::ChangeLog;
+use super::change_log::{ChangeLog, SEGMENT_SIZE};
 use super::retention::{BoundedChain, Usage};
+use crate::format::batch::{Kind, Payload};
 use crate::format::folder::Folder;
 use crate::format::{Chain, PerChain, Position};
 
@@ -42,6 +43,11 @@ impl Chains {
             Chain::Checkpoints => &self.checkpoints,
             Chain::Changes => unreachable!("changes are never pruned"),
         }
+    }
+
+    /// Counts go among the changes, which no request can push out.
+    pub fn append_counts(&self, counts: &Payload) -> Result<()> {
+        self.changes.append(Kind::Pruned, counts, SEGMENT_SIZE).map(drop)
     }
 
     pub fn position(&self) -> Result<Position> {

@@ -20,7 +20,7 @@ use crate::format::tail::start_log_if_absent;
 use crate::format::{Chain, event};
 use kesbox_base::files::MIB;
 
-const SEGMENT_SIZE: u64 = 4 * MIB;
+pub(crate) const SEGMENT_SIZE: u64 = 4 * MIB;
 /// Records that arrive during one write share the next, up to about this many bytes.
 const BATCH_SIZE: usize = 1 << 20;
 const QUEUE_LIMIT: usize = 16_384;
@@ -33,7 +33,7 @@ pub struct ChangeLog {
     queue: mpsc::SyncSender<Job>,
     /// Each job holds a weak reference, by which they are counted.
     jobs: Arc<()>,
-    pub(super) appender: Arc<Appender>,
+    pub(crate) appender: Arc<Appender>,
 }
 
 impl ChangeLog {
@@ -93,13 +93,9 @@ impl ChangeLog {
         Arc::weak_count(&self.jobs) == 0
     }
 
-    /// The chain's bytes on disk, or as many of them as can be found.
+    /// The chain's bytes on disk.
     pub fn size(&self) -> u64 {
-        let folder = &self.appender.folder;
-        let segments = folder.segments(Chain::Changes).unwrap_or_default().into_iter();
-        let files =
-            segments.flat_map(|first| folder.segment_path(Chain::Changes, first).metadata());
-        files.map(|file| file.len()).sum()
+        self.appender.folder.size(Chain::Changes)
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -223,7 +219,7 @@ fn write_jobs(appender: &Appender, queue: &mpsc::Receiver<Job>) {
             }
         }
         let result = appender.append(Kind::Records, &batch, SEGMENT_SIZE);
-        let result = result.map_err(|error| format!("{error:#}"));
+        let result = result.map(drop).map_err(|error| format!("{error:#}"));
         if result.is_ok() {
             owed = Payload::default();
         }

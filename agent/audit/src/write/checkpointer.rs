@@ -23,13 +23,14 @@ pub trait CheckpointSigner: Send + Sync + 'static {
 pub struct Checkpointer<S> {
     signer: S,
     chains: Arc<Chains>,
+    host: String,
     public_key: Vec<u8>,
     signed: Option<Position>,
 }
 
 impl<S: CheckpointSigner> Checkpointer<S> {
-    pub fn new(signer: S, chains: Arc<Chains>) -> Self {
-        Self { signer, chains, public_key: Vec::new(), signed: None }
+    pub fn new(signer: S, chains: Arc<Chains>, host: String) -> Self {
+        Self { signer, chains, host, public_key: Vec::new(), signed: None }
     }
 
     /// Writes a checkpoint and returns its time, unless nothing has been logged since the last.
@@ -47,11 +48,11 @@ impl<S: CheckpointSigner> Checkpointer<S> {
         let time = Timestamp::now();
         let digest = Sha256::digest(statement(time, &position)).into();
         let signature = self.signer.sign(digest).await.context("the HSM did not sign")?;
-        let mut checkpoint = Checkpoint::new(position, &self.public_key, &signature);
+        let mut checkpoint = Checkpoint::new(position, &self.public_key, &signature, &self.host);
         // The key is not known at first, and changes when the store moves to another HSM.
         if !checkpoint.is_consistent(time) {
             self.public_key = self.signer.public_key().await?;
-            checkpoint = Checkpoint::new(position, &self.public_key, &signature);
+            checkpoint = Checkpoint::new(position, &self.public_key, &signature, &self.host);
             ensure!(checkpoint.is_consistent(time), "the HSM's signature does not match its key");
         }
 

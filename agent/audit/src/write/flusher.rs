@@ -28,17 +28,19 @@ impl Flusher {
         let budget = flusher.chains.total_usage().limit;
         let version = env!("CARGO_PKG_VERSION");
         flusher.note("started", json!({ "version": version, "budget_bytes": budget }))?;
-        flusher.flush();
+        flusher.intake.clone().backlog.supervise(|| flusher.write_all());
         Ok(flusher)
     }
 
-    /// Flushes until the log is stopped. A `started` record with no `stopped` before it tells a
-    /// reader that the last moments of the previous run may be missing.
-    pub fn run(mut self) -> Result<()> {
-        while self.intake.backlog.wait(TICK) {
-            self.flush();
+    /// Flushes until the log is stopped, calling `make_room` after each flush. A `started` record
+    /// with no `stopped` before it tells a reader that the previous run may lack its end.
+    pub fn run(mut self, mut make_room: impl FnMut() -> Result<()>) -> Result<()> {
+        let intake = self.intake.clone();
+        while intake.backlog.wait(TICK) {
+            intake.backlog.supervise(|| self.write_all().and_then(|()| make_room()));
         }
         self.write_all()?;
+        self.chains.bounded(Chain::Requests).close_segment();
         self.note("stopped", json!({}))?;
         self.write_all()
     }
@@ -47,10 +49,6 @@ impl Flusher {
         let note = event::pack(Timestamp::now(), event, &body)?;
         self.intake.backlog.push(Chain::Requests, &note.frames, note.span);
         Ok(())
-    }
-
-    fn flush(&mut self) {
-        self.intake.clone().backlog.supervise(|| self.write_all());
     }
 
     fn write_all(&mut self) -> Result<()> {
@@ -63,7 +61,7 @@ impl Flusher {
             self.held[chain] = self.intake.backlog.take(chain);
             self.write_held(chain)?;
         }
-        REQUEST_CHAINS.into_iter().try_for_each(|chain| self.chains.bounded(chain).prune())
+        Ok(())
     }
 
     fn write_held(&mut self, chain: Chain) -> Result<()> {

@@ -52,6 +52,11 @@ pub struct RequestRecord<'a> {
 }
 
 impl RequestRecord<'_> {
+    /// A request that names a version has used the key, whatever came of it afterwards.
+    pub(super) fn has_failed(&self) -> bool {
+        self.status >= 300 && self.key_version.is_none() && self.opened_versions.is_empty()
+    }
+
     pub(super) fn micros(&self) -> i64 {
         self.time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
     }

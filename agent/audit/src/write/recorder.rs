@@ -10,7 +10,7 @@ use zstd::bulk::Compressor;
 
 use super::backlog::Backlog;
 use super::line::{Formatter, RequestRecord};
-use super::refusals::{Allowance, Counts};
+use super::refusals::{Allowance, Allowances, Counts};
 use super::subscribers::{CHUNK_SIZE, Subscribers};
 use crate::format::batch::Span;
 use crate::format::event::COMPRESSION_LEVEL;
@@ -32,21 +32,29 @@ impl Recorder {
     pub fn record(&self, record: &RequestRecord) {
         let intake = &*self.intake;
         let chain = if record.known { Chain::Requests } else { Chain::Strangers };
-        let is_rationed = !record.known
-            || matches!(record.status, 401 | 403 | 429)
-            || (record.status == 503 && !intake.backlog.is_writable());
-        let micros = record.micros();
+        let (identity, micros) = (record.client.identity, record.micros());
         let buffers = &mut *self.buffers.lock();
+        let is_counted = match record.known {
+            true if record.has_failed() => {
+                intake.backlog.is_full() || !buffers.failures.take(identity)
+            }
+            // The node stopped taking requests before the backlog was full, so uses are few now.
+            true => intake.backlog.is_full() && record.key_version.is_none(),
+            false => intake.backlog.is_full() || !intake.strangers.take(),
+        };
         let lane = &mut buffers.lanes[chain];
-        if intake.backlog.is_full() || (is_rationed && !intake.allowances[chain].take()) {
-            return lane.counts.add(record.client.identity, record.status, micros);
-        }
-
-        buffers.formatter.write(&mut lane.text, record, micros);
-        lane.span.merge(Span::one(micros));
-        lane.requests += 1;
-        if lane.text.len() >= FRAME_SIZE {
-            buffers.compress(chain, intake);
+        if is_counted {
+            lane.counts.add(record, micros);
+            if !record.known {
+                return;
+            }
+        } else {
+            buffers.formatter.write(&mut lane.text, record, micros);
+            lane.span.merge(Span::one(micros));
+            lane.requests += 1;
+            if lane.text.len() >= FRAME_SIZE {
+                buffers.compress(chain, intake);
+            }
         }
         if intake.subscribers.count() > 0 {
             buffers.formatter.write_kes(&mut buffers.live, record, micros);
@@ -64,7 +72,7 @@ pub struct Intake {
     pub subscribers: Subscribers,
     pub recorded: AtomicU64,
     pub counted: AtomicU64,
-    allowances: PerChain<Allowance>,
+    strangers: Allowance,
     recorders: Mutex<Vec<Arc<Mutex<Buffers>>>>,
 }
 
@@ -72,6 +80,7 @@ impl Intake {
     pub fn recorder(self: &Arc<Self>) -> Recorder {
         let buffers = Arc::new(Mutex::new(Buffers {
             lanes: PerChain::default(),
+            failures: Allowances::default(),
             live: Vec::new(),
             formatter: Formatter::default(),
             compressor: Compressor::new(COMPRESSION_LEVEL).expect("the level is valid"),
@@ -97,17 +106,18 @@ impl Intake {
 
     /// The periodic work that must go on while the disk stalls.
     pub fn tick(&self, period: Duration) {
-        for chain in REQUEST_CHAINS {
-            self.allowances[chain].refill(period);
-        }
+        self.strangers.refill(period);
         for buffers in self.recorders.lock().iter() {
-            self.subscribers.send(&mut buffers.lock().live);
+            let mut buffers = buffers.lock();
+            buffers.failures.refill(period);
+            self.subscribers.send(&mut buffers.live);
         }
     }
 }
 
 struct Buffers {
     lanes: PerChain<Lane>,
+    failures: Allowances,
     /// Lines for subscribers.
     live: Vec<u8>,
     formatter: Formatter,

@@ -1,4 +1,4 @@
-//! Turning a flood of refusals into counts.
+//! Turning a flood of failures into counts.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU32;
@@ -8,15 +8,16 @@ use std::time::Duration;
 use kesbox_policy::Identity;
 use serde_json::json;
 
+use super::line::RequestRecord;
 use crate::format::batch::Span;
 use crate::format::event;
 
 const BURST: u32 = 2000;
 const PER_SECOND: u32 = 100;
-/// Anyone can make up identities, so only this many are counted by name between two flushes.
+/// Anyone can make up identities, so only this many strangers are counted by name between two flushes.
 const NAMED_COUNTS: usize = 32;
 
-/// How many more refusals may have a line of their own.
+/// How many more failures may have a line of their own.
 pub struct Allowance(AtomicU32);
 
 impl Allowance {
@@ -36,13 +37,32 @@ impl Default for Allowance {
     }
 }
 
+/// The allowance of each known identity that has lately failed. The rules bound their number.
+#[derive(Default)]
+pub struct Allowances(BTreeMap<Option<Identity>, Allowance>);
+
+impl Allowances {
+    pub fn take(&mut self, identity: Option<Identity>) -> bool {
+        self.0.entry(identity).or_default().take()
+    }
+
+    pub fn refill(&mut self, elapsed: Duration) {
+        self.0.retain(|_, allowance| {
+            allowance.refill(elapsed);
+            allowance.0.load(Relaxed) < BURST
+        });
+    }
+}
+
 /// Requests without a line of their own, by identity and status.
 #[derive(Default)]
 pub struct Counts(BTreeMap<(Option<Identity>, u16), Span>);
 
 impl Counts {
-    pub fn add(&mut self, identity: Option<Identity>, status: u16, micros: i64) {
-        let has_room = self.0.len() < NAMED_COUNTS || self.0.contains_key(&(identity, status));
+    pub fn add(&mut self, record: &RequestRecord, micros: i64) {
+        let (identity, status) = (record.client.identity, record.status);
+        let has_room =
+            record.known || self.0.len() < NAMED_COUNTS || self.0.contains_key(&(identity, status));
         let identity = identity.filter(|_| has_room);
         self.0.entry((identity, status)).or_default().merge(Span::one(micros));
     }
@@ -59,7 +79,7 @@ impl Counts {
                 "until": event::format_time(until),
             });
             event::write_line(out, from, "counted", &body);
-            lines.merge(Span::one(from.as_microsecond()));
+            lines.merge(Span { records: 1, ..span });
             total += span.records;
         }
         total

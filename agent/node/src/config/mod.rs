@@ -27,7 +27,7 @@ use serde::Deserialize;
 pub use self::api::ApiSettings;
 pub use self::bundles::BundleSettings;
 pub use self::hsm::setting_of as hsm_setting;
-pub use self::log::LogSettings;
+pub use self::log::{LogSettings, syslog_tls};
 use self::scalar::{Scalar, Switch, read_yaml};
 use crate::artifacts::ArtifactSettings;
 use crate::tls::TlsSettings;
@@ -229,7 +229,7 @@ impl File {
             bundles: self.bundles.map(|bundles| bundles.settings(base)).transpose()?,
             policies,
             keys,
-            audit: self.audit.unwrap_or_default().settings()?,
+            audit: self.audit.unwrap_or_default().settings(base)?,
             log: self.log.unwrap_or_default().settings(),
             root: self.admin.and_then(|admin| admin.identity).map(Scalar::into_inner),
             tls: self.tls,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use jiff::{SignedDuration, Timestamp};
+use kesbox_audit::{Action, Change};
 use kesbox_policy::{Identity, Manifest, Unblock};
 use serde::{Deserialize, Serialize};
 
@@ -68,13 +69,23 @@ impl Blocks {
         self.0.insert(block.identity, Entry { block, lifted_by: None });
     }
 
-    /// Takes the key store's word, except for blocks later than any that it knows.
-    pub(super) fn merge(&mut self, stored: &Self) {
+    /// Takes the key store's word, except for blocks later than any that it knows. Returns the
+    /// changes that other nodes have thereby made here.
+    pub(super) fn merge(&mut self, stored: &Self) -> Vec<Change> {
+        let mut news = Vec::new();
         for (identity, entry) in &stored.0 {
             if self.0.get(identity).is_none_or(|own| own.block.at <= entry.block.at) {
-                self.0.insert(*identity, entry.clone());
+                let own = self.0.insert(*identity, entry.clone());
+                let own = own.filter(|own| own.block == entry.block);
+                let change = match (own.map(|own| own.lifted_by), entry.lifted_by) {
+                    (None, None) => Change::new(Action::Block).by(entry.block.by),
+                    (Some(None), Some(by)) => Change::new(Action::Unblock).with("lifted_by", by),
+                    _ => continue,
+                };
+                news.push(change.with("block", &entry.block).with("from_store", true));
             }
         }
+        news
     }
 
     /// Lifts the blocks that a verified bundle names, and returns them.

@@ -248,7 +248,15 @@ impl SignedRules {
 
     async fn read_records(&mut self) -> Result<Stored> {
         let blocks = self.records.blocks().await?;
-        self.blocks.merge(&blocks);
+        let (news, log) = (self.blocks.merge(&blocks), self.parts.log.clone());
+        // The node that made each has logged it first. Here, a block must not wait for the disk.
+        tokio::spawn(async move {
+            for change in news {
+                if let Err(error) = log.apply(change, async { anyhow::Ok(()) }).await {
+                    tracing::error!("another node's block is not in this audit log: {error:#}");
+                }
+            }
+        });
         if let Some(active) = &self.active {
             self.blocks.lift(active.verified.manifest());
             // Whatever is wrong with the bundle's record, a block must not wait for it.

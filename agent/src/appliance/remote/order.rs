@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::offer::{Offer, OfferSignature, Target};
 use crate::appliance::credentials::Fingerprint;
+use crate::audit::Archive;
 use crate::files::MIB;
 
 pub const KIND: &str = "order";
@@ -38,6 +39,9 @@ pub struct Order {
     /// What `accept` gives up.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loss: Option<Loss>,
+    /// What `archive-audit-log` removes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub archive: Option<Archive>,
     /// The appliance's own, on `appliance` and on the manifest's fleet and version.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offer_signature: Option<OfferSignature>,
@@ -74,6 +78,8 @@ pub enum Action {
     Upgrade,
     /// Move a damaged audit log aside, and begin another
     NewAuditLog,
+    /// Remove from the audit log the changes that verified exports hold
+    ArchiveAuditLog,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -199,6 +205,10 @@ impl Order {
         ensure!(
             self.loss.is_some() == (action == Action::Accept),
             "`accept`, and no other action, lists a loss"
+        );
+        ensure!(
+            self.archive.is_some() == (action == Action::ArchiveAuditLog),
+            "`archive-audit-log`, and no other action, needs --export FILE"
         );
         match action {
             Action::Custodians => ensure!(

@@ -218,6 +218,9 @@ fn carry_out(
         Action::Accept => store::accept(session, order.loss.as_ref().map(|loss| &*loss.code), out),
         Action::Upgrade => store::upgrade(session, out),
         Action::NewAuditLog => set_audit_log_aside(out),
+        Action::ArchiveAuditLog => {
+            audit_log::archive(session, order.archive.as_ref().context("it names no archive")?, out)
+        }
     }
 }
 

@@ -21,8 +21,8 @@ use self::paths::own_path;
 pub use self::secrets::{SealingKey, SealingRecipient, seal};
 pub use self::sheet::{Custodians, Recovery, Sheet};
 use super::{AGENT_PORT, AGENT_STATE};
-use crate::config::Config;
 use crate::config::scalar::read_yaml;
+use crate::config::{Config, syslog_tls};
 use crate::files::{self, MIB};
 use crate::tls::Acceptor;
 
@@ -135,6 +135,7 @@ pub fn check_config(path: &Path) -> Result<()> {
     );
     config.inline_rules()?;
     Acceptor::load(&config.tls()?)?;
+    config.audit.syslog.as_ref().map(syslog_tls).transpose()?;
     ensure!(config.address.port() == AGENT_PORT, "{CONFIG}: `address` must have port {AGENT_PORT}");
     ensure!(config.state == Path::new(AGENT_STATE), "{CONFIG}: `state` must be {AGENT_STATE}");
     if let StoreSettings::Sqlite { path } = &config.store

@@ -9,13 +9,14 @@ use serde_json::Value;
 use crate::config::scalar::{parse_yaml, variable_in};
 
 /// Their values prove who the appliance is, and decide nothing about whom it trusts.
-const CREDENTIALS: [&str; 10] = [
+const CREDENTIALS: [&str; 11] = [
     "tls.key",
     "tls.password",
     "hsm.pin_file",
     "hsm.next.pin_file",
     "hsm.standby.pin_file",
     "keystore.etcd.tls.key",
+    "audit.syslog.key",
     "bundles.s3.access_key",
     "bundles.s3.secret_key",
     "backup.s3.access_key",
@@ -23,11 +24,13 @@ const CREDENTIALS: [&str; 10] = [
 ];
 
 /// The other settings that name a file.
-const FILES: [&str; 7] = [
+const FILES: [&str; 9] = [
     "tls.cert",
     "tls.ca",
     "keystore.etcd.tls.ca",
     "keystore.etcd.tls.cert",
+    "audit.syslog.ca",
+    "audit.syslog.cert",
     "bundles.trust",
     "bundles.ca",
     "backup.ca",

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kesbox_policy::{Attestation, Digest, Manifest, Signature};
 
-use super::LogArgs;
-use crate::audit::{Filter, Provenance, Provenances, Reader, Signing, archive_in};
+use super::{LogArgs, tell_of};
+use crate::audit::{Filter, Provenance, Provenances, Signing, archive_in};
 use crate::cli::output::{Format, print_json};
 use crate::files::{self, Access};
 
@@ -31,7 +31,9 @@ impl Bundle {
     pub fn run(self) -> Result<()> {
         let (mut provenances, mut archive) = (Provenances::default(), None);
         let filter = Filter { bundle: Some(self.digest), only_changes: true, ..Filter::default() };
-        filter.run(Reader::open(&self.log.paths()?)?, |entry, is_chosen| {
+        let reader = filter.open(&self.log.paths()?)?;
+        tell_of(reader.gaps());
+        filter.run(reader, |entry, is_chosen| {
             if is_chosen && archive.is_none() {
                 archive = archive_in(entry)?;
             }
@@ -72,7 +74,7 @@ pub fn print(provenance: &Provenance, format: &Format) -> Result<()> {
     rows.push(("Signed input", BASE64_STANDARD.encode(digest.as_bytes())));
     for load in loads {
         let outcome = load.outcome.as_deref().unwrap_or("no outcome");
-        rows.push(("Loaded", format!("{} ({outcome})", load.time)));
+        rows.push(("Loaded", format!("{} ({outcome}) on {}", load.time, load.node)));
     }
     format.rows(&rows)
 }

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::LogArgs;
-use crate::audit::{self, Cursor, Exported};
+use crate::audit::{self, Chain, Cursor, Exported};
 use crate::cli::output::{self, Stdout};
-use crate::files::{self, Access, MIB};
+use crate::files;
 
 #[derive(clap::Args)]
 pub struct Export {
@@ -33,8 +33,7 @@ pub struct Destination {
 
 impl Export {
     pub fn run(self) -> Result<()> {
-        let paths = self.log.paths()?;
-        let [state] = &paths[..] else { anyhow::bail!("an export is made from one state folder") };
+        let state = &self.log.one_folder()?;
         self.destination.save(|cursor, mut out| audit::export(state, cursor, &mut out))
     }
 }
@@ -45,7 +44,7 @@ impl Destination {
         &self,
         export: impl FnOnce(Option<&Cursor>, &mut dyn Write) -> Result<Exported>,
     ) -> Result<()> {
-        let cursor = self.cursor.as_deref().map(read_cursor).transpose()?.flatten();
+        let cursor = self.cursor.as_deref().map(Cursor::read).transpose()?.flatten();
         let export = |out: &mut dyn Write| -> Result<Exported> {
             let mut out = BufWriter::new(out);
             let exported = export(cursor.as_ref(), &mut out)?;
@@ -60,28 +59,16 @@ impl Destination {
             }
         };
         // Only now: a crash before this repeats records, which readers pass over, and loses none.
-        if let Some(path) = &self.cursor {
-            let json = serde_json::to_string_pretty(&exported.cursor)? + "\n";
-            files::write(path, json.as_bytes(), Access::Owner)?;
-        }
-        for chain in exported.gaps {
-            eprintln!(
-                "Warning: some {chain} were pruned before they could be exported; \
-                 export more often or raise audit.budget"
-            );
-        }
+        self.cursor.iter().try_for_each(|path| exported.cursor.save(path))?;
         eprintln!("Exported {} records", exported.records);
+        let lost = Vec::from_iter(exported.gaps.iter().map(Chain::to_string)).join(" and ");
+        ensure!(
+            lost.is_empty(),
+            "there is a gap: some {lost} were pruned or archived before they could be exported. \
+             Keep this export, which has all the rest; export more often or raise audit.budget"
+        );
         Ok(())
     }
-}
-
-fn read_cursor(path: &Path) -> Result<Option<Cursor>> {
-    if !path.try_exists().with_context(|| format!("cannot read {}", path.display()))? {
-        return Ok(None);
-    }
-    serde_json::from_str(&files::read_text(path, MIB)?).map(Some).with_context(|| {
-        format!("{} is not a cursor; without it, the export starts afresh", path.display())
-    })
 }
 
 fn export_to_file(

@@ -1,7 +1,11 @@
 //! `kesbox audit`
 
+mod access;
+mod archive;
 mod bundle;
+mod choice;
 mod export;
+mod follow;
 mod show;
 mod verify;
 
@@ -9,8 +13,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+pub use self::choice::parse_time;
 pub use self::export::Destination;
-pub use self::show::parse_time;
+pub use self::verify::read_public_keys;
+use crate::audit::Gap;
+use crate::cli::output::Inert;
 use crate::config::Config;
 
 #[derive(clap::Subcommand)]
@@ -19,10 +26,16 @@ pub enum AuditCommand {
     Verify(verify::Verify),
     /// Print records, and who signed the bundles that decided them
     Show(show::Show),
+    /// Print who could use a key, and who did
+    Access(access::Access),
+    /// Print every record as JSON, and go on as more are written
+    Follow(follow::Follow),
     /// Print who signed a bundle, or take the bundle out of the log
     Bundle(bundle::Bundle),
     /// Copy the log, or what is new in it, for safekeeping elsewhere
     Export(export::Export),
+    /// Remove from the log the changes that verified exports hold
+    Archive(archive::Archive),
     /// Print the public key of the HSM's checkpoint signatures
     Key(verify::Key),
 }
@@ -34,6 +47,9 @@ impl AuditCommand {
             Self::Show(command) => command.run(),
             Self::Bundle(command) => command.run(),
             Self::Export(command) => command.run(),
+            Self::Access(command) => command.run(),
+            Self::Follow(command) => command.run(),
+            Self::Archive(command) => command.run(),
             Self::Key(command) => command.run(),
         }
     }
@@ -46,7 +62,7 @@ struct LogArgs {
     #[arg(long, value_name = "FILE", required_unless_present = "paths")]
     config: Option<PathBuf>,
 
-    /// Read a state folder, or exports in the order they were made, instead
+    /// Read state folders, or exports in the order they were made, instead
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
@@ -60,4 +76,16 @@ impl LogArgs {
         anyhow::ensure!(state.is_dir(), "there is no state folder at {}", state.display());
         Ok(vec![state])
     }
+
+    fn one_folder(&self) -> Result<PathBuf> {
+        match <[_; 1]>::try_from(self.paths()?) {
+            Ok([state]) if !state.is_file() => Ok(state),
+            _ => anyhow::bail!("this command reads one state folder"),
+        }
+    }
+}
+
+/// On standard error, which keeps them in sight when the records are piped on.
+fn tell_of(gaps: &[Gap]) {
+    gaps.iter().for_each(|gap| eprintln!("Note: {}", Inert(gap)));
 }

@@ -4,38 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufWriter, Write};
 use std::ops::RangeInclusive;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use jiff::Timestamp;
-use jiff::civil::Date;
+use anyhow::{Context, Result, ensure};
 use kesbox_policy::Digest;
 use serde_json::{Map, Value};
 
-use super::{LogArgs, bundle};
-use crate::audit::{Entry, Filter, Provenances, Reader};
-use crate::cli::output::{Format, Inert, Stdout, print_line};
-use crate::config::scalar::Period;
+use super::choice::{Choice, abbreviated};
+use super::{LogArgs, bundle, tell_of};
+use crate::audit::{Entry, Filter, Labels, Provenances};
+use crate::cli::output::{Format, Inert, Stdout, print_json, print_line};
 use crate::inert::inert_json;
 
 const OUTPUT_BUFFER: usize = 64 << 10;
-/// How many digits of a hash a line shows.
-const SHOWN_DIGITS: usize = 12;
 
 #[derive(clap::Args)]
 pub struct Show {
     #[command(flatten)]
     log: LogArgs,
 
-    /// From this time: 2027-01-02T15:04:05Z, 2027-01-02 (UTC), or 2h for two hours ago
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    since: Option<Timestamp>,
-
-    /// Before this time
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    until: Option<Timestamp>,
-
-    /// Only this client's records; the 12 digits that are shown will do
-    #[arg(long, value_parser = parse_identity)]
-    identity: Option<String>,
+    #[command(flatten)]
+    choice: Choice,
 
     /// Only requests for this key, and changes to it
     #[arg(long, value_name = "NAME")]
@@ -63,38 +50,47 @@ pub struct Show {
 
 impl Show {
     pub fn run(self) -> Result<()> {
-        let reader = Reader::open(&self.log.paths()?)?;
-        let Self { since, until, identity, key, status, bundle, changes, .. } = self;
-        ensure!(
-            since.zip(until).is_none_or(|(since, until)| since < until),
-            "--since must be before --until; of two ages, --since takes the greater"
-        );
-        let filter = Filter { since, until, identity, key, status, bundle, only_changes: changes };
+        let Self { key, status, bundle, changes, format, .. } = self;
+        let filter =
+            Filter { key, status, bundle, only_changes: changes, ..self.choice.into_filter()? };
+        let reader = filter.open(&self.log.paths()?)?;
+        let (mut gaps, has_several) = (reader.gaps().to_vec(), reader.nodes().len() != 1);
+        if format.json {
+            gaps.drain(..).try_for_each(|gap| print_json(&gap))?;
+        }
         let mut out = BufWriter::with_capacity(OUTPUT_BUFFER, Stdout);
         let (mut footnotes, mut has_shown) = (Footnotes::default(), false);
+        let (mut labels, mut json) = (Labels::default(), Vec::new());
         filter.run(reader, |entry, is_chosen| {
             let is_shown = is_chosen && (self.checkpoints || entry.event != Some("checkpoint"));
             has_shown |= is_shown;
-            match (self.format.json, is_shown) {
-                (true, true) => write_inert(&mut out, entry.line, inert_json),
+            labels.observe(entry);
+            match (format.json, is_shown) {
+                (true, true) => {
+                    labels.write_json(entry, &mut json);
+                    write_inert(&mut out, str::from_utf8(&json)?, inert_json)
+                }
                 (true, false) => Ok(()),
                 (false, true) => {
-                    footnotes.observe(entry, true)?;
-                    write_inert(&mut out, &describe(entry)?, |text| Inert(text).to_string())
+                    let text = describe(entry, &labels, has_several)?;
+                    footnotes.observe(entry, Some(&text))?;
+                    write_inert(&mut out, &text, |text| Inert(text).to_string())
                 }
-                (false, false) => footnotes.observe(entry, false),
+                (false, false) => footnotes.observe(entry, None),
             }
         })?;
         out.flush()?;
-        if !has_shown && !self.format.json {
-            eprintln!("No record matches. `kesbox audit verify` shows how far back the log goes.");
+        if !has_shown && !format.json {
+            eprintln!("No record matches.");
         }
-        footnotes.print(&self.format)
+        footnotes.print(&format)?;
+        tell_of(&gaps);
+        Ok(())
     }
 }
 
 /// Writes a line, sparing the usual one the cost of `escape`.
-fn write_inert(out: &mut impl Write, line: &str, escape: fn(&str) -> String) -> Result<()> {
+pub fn write_inert(out: &mut impl Write, line: &str, escape: fn(&str) -> String) -> Result<()> {
     match line.bytes().fold(true, |plain, byte| plain & (b' '..=b'~').contains(&byte)) {
         true => out.write_all(line.as_bytes())?,
         false => out.write_all(escape(line).as_bytes())?,
@@ -102,9 +98,11 @@ fn write_inert(out: &mut impl Write, line: &str, escape: fn(&str) -> String) -> 
     Ok(out.write_all(b"\n")?)
 }
 
-fn describe(entry: &Entry) -> Result<String> {
-    let Entry { time, method, path, rule, .. } = entry;
-    let identity = entry.identity.map_or("-", abbreviated);
+fn describe(entry: &Entry, labels: &Labels, names_node: bool) -> Result<String> {
+    let Entry { time, node, method, path, rule, .. } = entry;
+    let time = if names_node && !node.is_empty() { &format!("{time} {node}") } else { *time };
+    let mut identity = entry.identity.map_or("-", abbreviated).to_owned();
+    identity.extend(labels.of_entry(entry).map(|label| format!(" [{label}]")));
     let bundle = entry.policy_bundle_sha256.map_or("-", abbreviated);
     let Some(event) = entry.event else {
         let (status, micros) = (entry.status.unwrap_or(0), entry.duration_us.unwrap_or(0));
@@ -121,8 +119,10 @@ fn describe(entry: &Entry) -> Result<String> {
     if let Some(Value::Object(details)) = fields.remove("details") {
         fields.extend(details);
     }
+    let blocked = fields.get("block").and_then(|block| labels.of(block["identity"].as_str()?));
+    fields.extend(blocked.map(|label| ("blocked".to_owned(), label.into())));
     // A bundle's own fields are for the footnotes.
-    let told = ["time", "event", "identity", "action", "outcome"];
+    let told = ["time", "event", "identity", "action", "outcome", "node", "label"];
     fields.retain(|name, _| {
         !told.contains(&&**name) && !["archive", "manifest", "signatures"].contains(&&**name)
     });
@@ -134,10 +134,6 @@ fn describe(entry: &Entry) -> Result<String> {
     Ok(format!("{time} {identity:12} {what}{fields}"))
 }
 
-fn abbreviated(hash: &str) -> &str {
-    &hash[..hash.floor_char_boundary(SHOWN_DIGITS)]
-}
-
 /// What explains the records shown: their bundles, and the changes that have no outcome.
 #[derive(Default)]
 struct Footnotes {
@@ -147,15 +143,13 @@ struct Footnotes {
 }
 
 impl Footnotes {
-    fn observe(&mut self, entry: &Entry, is_shown: bool) -> Result<()> {
-        let is_new = |digest: &&str| is_shown && !self.digests.contains(*digest);
+    fn observe(&mut self, entry: &Entry, shown_as: Option<&str>) -> Result<()> {
+        let is_new = |digest: &&str| shown_as.is_some() && !self.digests.contains(*digest);
         if let Some(digest) = entry.policy_bundle_sha256.filter(is_new) {
             self.digests.insert(digest.to_owned());
         }
         match (entry.id, entry.outcome) {
-            (Some(id), None) if is_shown => {
-                drop(self.unfinished.insert(id.into(), describe(entry)?))
-            }
+            (Some(id), None) => self.unfinished.extend(shown_as.map(|it| (id.into(), it.into()))),
             (Some(id), Some(_)) => drop(self.unfinished.remove(id)),
             _ => {}
         }
@@ -180,31 +174,6 @@ impl Footnotes {
     }
 }
 
-pub fn parse_time(text: &str) -> Result<Timestamp> {
-    if let Ok(Period(ago)) = text.parse() {
-        return Ok(Timestamp::now().checked_sub(ago)?);
-    }
-    // A time of day without a zone is refused: its writer and this machine may not share one.
-    let is_date = text.len() == "2027-01-02".len();
-    let time = match is_date {
-        true => {
-            text.parse::<Date>().and_then(|date| jiff::tz::Offset::UTC.to_timestamp(date.into()))
-        }
-        false => text.parse(),
-    };
-    time.map_err(|_| anyhow!("expected a time like 2027-01-02T15:04:05Z, 2027-01-02 or 2h"))
-}
-
-fn parse_identity(text: &str) -> Result<String> {
-    let digits = text.trim().to_ascii_lowercase();
-    ensure!(
-        (SHOWN_DIGITS..=64).contains(&digits.len())
-            && digits.bytes().all(|b| b.is_ascii_hexdigit()),
-        "expected an identity, or at least its first {SHOWN_DIGITS} hexadecimal digits"
-    );
-    Ok(digits)
-}
-
 fn parse_status(text: &str) -> Result<RangeInclusive<u16>> {
     const EXPECTED: &str = "expected a status like 403 or 5xx";
     let bound = |digit| text.replace(['x', 'X'], digit).parse::<u16>().context(EXPECTED);
@@ -216,17 +185,6 @@ fn parse_status(text: &str) -> Result<RangeInclusive<u16>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn times_need_a_zone_unless_they_are_dates_or_ages() {
-        let midnight = parse_time("2027-01-02T00:00:00Z").unwrap();
-        assert_eq!(parse_time("2027-01-02").unwrap(), midnight);
-        assert_eq!(parse_time("2027-01-02 01:00+01:00").unwrap(), midnight);
-        assert!(parse_time("2h").unwrap() < parse_time("1h").unwrap());
-        for text in ["2027-01-02T10:00:00", "2027-13-02", "yesterday", ""] {
-            assert!(parse_time(text).is_err(), "{text}");
-        }
-    }
 
     #[test]
     fn a_status_is_a_code_or_a_class() {

@@ -33,17 +33,7 @@ pub struct Verify {
 impl Verify {
     pub fn run(self) -> Result<()> {
         let paths = self.log.paths()?;
-        let mut keys = Vec::new();
-        for path in &self.public_key {
-            keys.extend(read_public_keys(path)?);
-        }
-        // Never from the log itself: whoever could rewrite that could name a key of their own.
-        if let (Some(config), true) = (&self.log.config, keys.is_empty()) {
-            let own = Session::new(config).and_then(|session| audit_log::public_keys(&session));
-            keys.extend(
-                own.context("give --public-key to verify without the HSM")?.into_iter().flatten(),
-            );
-        }
+        let keys = trusted_keys(&self.public_key, self.log.config.as_deref())?;
         let verified = audit::verify(&paths, &keys, &self.against)?;
         if self.format.json { print_json(&verified) } else { self.print(&verified) }
     }
@@ -55,6 +45,7 @@ impl Verify {
             let before = match report.start {
                 Start::Beginning => "nothing",
                 Start::Pruned => "pruned by the budget",
+                Start::Archived => "archived",
                 Start::Unproved => "missing, unproved",
                 Start::Cursor => "in earlier exports",
             };
@@ -73,10 +64,13 @@ impl Verify {
         }
         for report in verified.chains.iter().filter(|report| report.start == Start::Unproved) {
             print_line(format_args!(
-                "The oldest {} are missing, and only an unsigned record says that the budget \
-                 pruned them. Verify again after the next checkpoint.",
+                "The oldest {} are missing, and only an unsigned record says that they were \
+                 pruned or archived. Verify again after the next checkpoint.",
                 report.chain
             ))?;
+        }
+        if verified.chains.iter().any(|report| report.start == Start::Archived) {
+            print_line("To prove the archived changes too, name their exports before this log.")?;
         }
         if *foreign_checkpoints > 0 {
             print_line(format_args!(
@@ -113,7 +107,19 @@ impl Key {
     }
 }
 
-fn read_public_keys(path: &Path) -> Result<Vec<Vec<u8>>> {
+/// The keys in `files`, or else those of the node's HSMs. Never one from the log itself: whoever
+/// could rewrite that could name a key of their own.
+pub fn trusted_keys(files: &[PathBuf], config: Option<&Path>) -> Result<Vec<Vec<u8>>> {
+    let Some(config) = config.filter(|_| files.is_empty()) else { return read_public_keys(files) };
+    let own = Session::new(config).and_then(|session| audit_log::public_keys(&session));
+    Ok(own.context("give --public-key to verify without the HSM")?.into_iter().flatten().collect())
+}
+
+pub fn read_public_keys(files: &[PathBuf]) -> Result<Vec<Vec<u8>>> {
+    Ok(files.iter().map(|path| keys_in(path)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+fn keys_in(path: &Path) -> Result<Vec<Vec<u8>>> {
     let text = files::read_text(path, MIB)?;
     let keys = SubjectPublicKeyInfoDer::pem_slice_iter(text.as_bytes())
         .map(|key| Some(key.ok()?.to_vec()))

@@ -48,7 +48,7 @@ pub struct ReviewArgs {
     #[arg(long, value_name = "FILE")]
     cases: Option<PathBuf>,
 
-    /// Traffic to replay: a node's state folder, audit exports, or `audit show --json` output
+    /// Traffic to replay: nodes' state folders, audit exports, or `audit show --json` output
     #[arg(long, value_name = "PATH")]
     audit: Vec<PathBuf>,
 }

@@ -50,6 +50,10 @@ pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
     rows.extend(blocks(node).map(|identity| ("Blocked", identity)));
     let (changes, signed) = (HumanBytes(audit.changes_bytes), since(audit.last_checkpoint));
     rows.push(("Audit", format!("{used} of {budget}, and {changes} of changes; signed {signed}")));
+    rows.extend(
+        audit.oldest_request.map(|time| ("", format!("full records since {}", date(time)))),
+    );
+    rows.extend(audit.syslog.iter().map(|it| ("Syslog", format!("{}s behind", it.lag_seconds))));
     let expiry = node.certificate_expiry;
     let days = Timestamp::now().duration_until(expiry).as_hours() / 24;
     rows.push(("Certificate", format!("expires {} ({days} days)", date(expiry))));
@@ -80,6 +84,8 @@ fn faults(node: &NodeStatus) -> Vec<String> {
     let is_unnamed = |why: &&String| !node.faults.values().any(|named| named == *why);
     faults
         .into_iter()
+        .chain([&audit.pruning_fault])
+        .chain(audit.syslog.iter().map(|syslog| &syslog.fault))
         .chain(of_bundles)
         .flatten()
         .filter(is_unnamed)

@@ -161,14 +161,18 @@ fn audit(page: &mut Page, node: &Vitals) {
         .series(&[("form", "count")], status.counted);
     page.gauge("kesbox_audit_used_bytes", "The size of the audit log's pruned chains.")
         .is(status.used_bytes);
-    page.gauge("kesbox_audit_changes_bytes", "The size of its changes, which are never pruned.")
+    page.gauge("kesbox_audit_changes_bytes", "The size of its changes and counts, until archived.")
         .is(status.changes_bytes);
     page.gauge("kesbox_audit_budget_bytes", "The size that prunes it.").is(status.budget_bytes);
     page.counter("kesbox_audit_pruned_bytes_total", "Bytes pruned.").is(status.pruned_bytes);
-    page.gauge("kesbox_audit_oldest_timestamp_seconds", "How far back request records reach.")
+    page.gauge("kesbox_audit_oldest_timestamp_seconds", "How far back full records reach.")
         .is(status.oldest_request);
     page.gauge("kesbox_audit_checkpoint_timestamp_seconds", "When the HSM last signed the log.")
         .is(status.last_checkpoint);
     page.gauge("kesbox_audit_checkpoint_ok", "Whether the latest attempt to sign succeeded.")
         .is(status.checkpoint_fault.is_none());
+    page.gauge("kesbox_audit_pruning_ok", "Whether the log can be kept within its budget.")
+        .is(status.pruning_fault.is_none());
+    page.gauge("kesbox_audit_syslog_lag_seconds", "The age of the oldest record still to deliver.")
+        .is(status.syslog.as_ref().map_or(0, |syslog| syslog.lag_seconds));
 }

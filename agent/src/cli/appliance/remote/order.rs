@@ -17,9 +17,11 @@ use crate::appliance::remote::offer::{Offer, SignedOffer};
 use crate::appliance::remote::order::{Action, INPUT_LIMIT, KIND, Order, recovery_key_of};
 use crate::appliance::remote::{Operation, Report, kes_keys, receive_reply};
 use crate::appliance::settings::{File, SealingRecipient};
+use crate::audit::Archive;
 use crate::bundles::{read_bundle, read_trust};
 use crate::cli::appliance::pack::Provenance;
 use crate::cli::appliance::unlock::save_shares;
+use crate::cli::audit::read_public_keys;
 use crate::cli::migrate::SelectionArgs;
 use crate::cli::offer::OfferArgs;
 use crate::cli::output::{Inert, print_line};
@@ -48,6 +50,9 @@ pub struct New {
     #[command(flatten)]
     input: InputArgs,
 
+    #[command(flatten)]
+    exports: ExportArgs,
+
     /// For `recover`: go on although some records cannot be recovered
     #[arg(long)]
     accept_damage: bool,
@@ -70,6 +75,9 @@ pub struct New {
 #[derive(clap::Args)]
 pub struct Check {
     order: PathBuf,
+
+    #[command(flatten)]
+    exports: ExportArgs,
 
     #[command(flatten)]
     input: InputArgs,
@@ -128,6 +136,24 @@ struct InputArgs {
     selection: SelectionArgs,
 }
 
+#[derive(clap::Args)]
+struct ExportArgs {
+    /// For `archive-audit-log`: the exports, in the order they were made
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "public_key")]
+    export: Vec<PathBuf>,
+
+    /// For `archive-audit-log`: what `kesbox appliance audit-key` printed
+    #[arg(long, value_name = "FILE", requires = "export")]
+    public_key: Vec<PathBuf>,
+}
+
+impl ExportArgs {
+    fn verify(&self) -> Result<Option<Archive>> {
+        let verify = || Archive::of(&self.export, &read_public_keys(&self.public_key)?);
+        (!self.export.is_empty()).then(verify).transpose()
+    }
+}
+
 struct Input {
     bytes: Zeroizing<Vec<u8>>,
     /// What the bytes hold, unless they are KES's keys.
@@ -163,6 +189,7 @@ impl New {
             recovery_key: backup.map_or(Ok(None), recovery_key_of)?,
             accept_damage: self.accept_damage,
             loss: loss.transpose()?,
+            archive: self.exports.verify()?,
             offer_signature: Some(signature),
         };
         backup.map_or(Ok(()), |backup| order.require_backup(backup))?;
@@ -180,6 +207,11 @@ impl Check {
         if order.action == Action::Accept {
             order.require_loss(&ask(&appliance, Operation::Loss)?)?;
         }
+        ensure!(
+            self.exports.verify()? == order.archive,
+            "give --export and --public-key, with your own copy of the exports that the order was \
+             made from: the appliance deletes what they hold"
+        );
         let input = self.input.read(order.action)?;
         if let Some(Input { bytes, backup }) = &input {
             order.require_input(Some(bytes))?;

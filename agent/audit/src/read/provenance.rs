@@ -10,7 +10,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kesbox_policy::{Attestation, Digest, Manifest, UnverifiedBundle, VerifiedBundle};
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Change, Entry};
+use crate::change::{Action, Change};
+use crate::read::entry::Entry;
 
 impl Change {
     /// The change of making `bundle` the active one.
@@ -36,7 +37,7 @@ pub struct Provenance {
     pub manifest: Manifest,
     /// Every signature that it has carried here: two, and one more for each re-signing.
     pub signings: Vec<Signing>,
-    /// Each time that the node set out to load it.
+    /// Each time that a node set out to load it.
     pub loads: Vec<Load>,
 }
 
@@ -50,6 +51,7 @@ pub struct Signing {
 #[derive(Debug, Serialize)]
 pub struct Load {
     pub time: String,
+    pub node: String,
     pub id: String,
     pub outcome: Option<String>,
 }
@@ -81,7 +83,8 @@ impl Provenances {
 
         let new = || Provenance { digest, manifest, signings: Vec::new(), loads: Vec::new() };
         let Provenance { signings, loads, .. } = self.0.entry(digest).or_insert_with(new);
-        loads.push(Load { time: entry.time.to_owned(), id: id.to_owned(), outcome: None });
+        let (time, node) = (entry.time.to_owned(), entry.node.to_string());
+        loads.push(Load { time, node, id: id.to_owned(), outcome: None });
         for attestation in signatures {
             if signings.iter().all(|known| known.attestation != attestation) {
                 ensure!(
@@ -95,6 +98,10 @@ impl Provenances {
         Ok(())
     }
 
+    pub(crate) fn take(&mut self, digest: &Digest) -> Option<Provenance> {
+        self.0.remove(digest)
+    }
+
     pub fn get(&self, digest: &Digest) -> Option<&Provenance> {
         self.0.get(digest)
     }
@@ -102,6 +109,10 @@ impl Provenances {
 
 /// The archive in a bundle's change record, once its content has been hashed again.
 pub fn archive_in(entry: &Entry) -> Result<Option<Vec<u8>>> {
+    Ok(bundle_in(entry)?.map(|(archive, _)| archive))
+}
+
+pub(crate) fn bundle_in(entry: &Entry) -> Result<Option<(Vec<u8>, UnverifiedBundle)>> {
     let Some(details) = details(entry)? else { return Ok(None) };
     let archive = BASE64_STANDARD.decode(details.archive)?;
     let bundle = UnverifiedBundle::read(&archive)?;
@@ -111,7 +122,7 @@ pub fn archive_in(entry: &Entry) -> Result<Option<Vec<u8>>> {
         "the record of {} holds another bundle than it names",
         entry.time
     );
-    Ok(Some(archive))
+    Ok(Some((archive, bundle)))
 }
 
 fn details<'a>(entry: &Entry<'a>) -> Result<Option<Details<'a>>> {

@@ -1,8 +1,9 @@
 //! The server's handle on its audit log.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -15,18 +16,21 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::chains::{Chains, claim};
-use super::change_log::ChangeLog;
-use super::checkpointer::{CheckpointSigner, Checkpointer};
-use super::flusher::{Flusher, TICK};
-use super::recorder::{Intake, Recorder};
-use super::retention::SMALLEST_BUDGET;
+use crate::syslog::{Shipper, SyslogSettings, SyslogStatus, Tls};
+use crate::tidy::thread::Tidier;
+use crate::write::chains::{Chains, claim};
+use crate::write::change_log::ChangeLog;
+use crate::write::checkpointer::{CheckpointSigner, Checkpointer};
+use crate::write::flusher::{Flusher, TICK};
+use crate::write::recorder::{Intake, REQUEST_CHAINS, Recorder};
+use crate::write::retention::SMALLEST_BUDGET;
 use kesbox_base::files::MIB;
 
 /// Well within the stretch of unsigned records that `verify` accepts.
 const LONGEST_CHECKPOINT_INTERVAL: Duration = Duration::from_mins(5);
-/// How long shutdown waits for the disk, and then for the HSM.
+/// How long shutdown waits for the disk, then for packing and pruning, and then for the HSM.
 const LAST_FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
+const LAST_TIDYING_TIMEOUT: Duration = Duration::from_secs(3);
 const LAST_CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +38,9 @@ pub struct AuditSettings {
     /// The bytes that request records and checkpoints may take on disk.
     pub budget: u64,
     pub checkpoint_interval: Duration,
+    /// What queries and syslog messages call this node.
+    pub host: String,
+    pub syslog: Option<SyslogSettings>,
 }
 
 impl AuditSettings {
@@ -43,13 +50,27 @@ impl AuditSettings {
             self.checkpoint_interval <= LONGEST_CHECKPOINT_INTERVAL,
             "audit.checkpoint must be 5m or less"
         );
+        ensure!(
+            (1..=255).contains(&self.host.len()) && self.host.bytes().all(|b| b.is_ascii_graphic()),
+            "audit.node must be 1 to 255 ASCII characters, with no space"
+        );
         Ok(self)
     }
 }
 
 impl Default for AuditSettings {
     fn default() -> Self {
-        Self { budget: 1024 * MIB, checkpoint_interval: Duration::from_secs(10) }
+        let name = nix::sys::utsname::uname().ok();
+        let mut host =
+            name.map_or("".into(), |name| name.nodename().to_string_lossy().into_owned());
+        host.retain(|c| c.is_ascii_graphic());
+        let host = if host.is_empty() { "localhost".into() } else { host };
+        Self {
+            budget: 1024 * MIB,
+            checkpoint_interval: Duration::from_secs(10),
+            host,
+            syslog: None,
+        }
     }
 }
 
@@ -68,13 +89,18 @@ pub struct AuditStatus {
     /// The budget in force: less than the configured one on a small disk.
     pub budget_bytes: u64,
     pub pruned_bytes: u64,
-    /// How far back the requests of known identities reach.
+    /// Why the log is not being brought back within its budget.
+    #[serde(default)]
+    pub pruning_fault: Option<String>,
+    /// From when on the log has every request of known identities in full.
     pub oldest_request: Option<Timestamp>,
     pub last_checkpoint: Option<Timestamp>,
     /// Why the latest attempt at a checkpoint failed.
     pub checkpoint_fault: Option<String>,
     pub subscribers: usize,
     pub lines_streamed: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub syslog: Option<SyslogStatus>,
 }
 
 #[derive(Clone)]
@@ -84,6 +110,9 @@ struct Inner {
     intake: Arc<Intake>,
     chains: Arc<Chains>,
     changes: ChangeLog,
+    tidier: Arc<Tidier>,
+    settings: AuditSettings,
+    shipper: OnceLock<Shipper>,
     signing: Arc<Mutex<Signing>>,
     ticker: JoinHandle<()>,
     closing: Mutex<Option<JoinHandle<Result<()>>>>,
@@ -109,18 +138,34 @@ impl AuditLog {
         let intake = Arc::new(Intake::default());
 
         let flusher = Flusher::start(intake.clone(), chains.clone())?;
-        let (report, flushed) = oneshot::channel();
-        std::thread::Builder::new()
-            .name("audit-requests".into())
-            .spawn(move || report.send(flusher.run()))?;
+        let tidier = Arc::new(Tidier::new(chains.clone()));
+        let flushed = keep_writing(flusher, tidier.clone())?;
 
         let signing = Arc::<Mutex<Signing>>::default();
-        let checkpointer = Checkpointer::new(signer, chains.clone());
+        let checkpointer = Checkpointer::new(signer, chains.clone(), settings.host.clone());
         let interval = settings.checkpoint_interval;
         let closing = tokio::spawn(keep_signing(checkpointer, interval, signing.clone(), flushed));
         let ticker = tokio::spawn(keep_ticking(intake.clone()));
         let closing = Mutex::new(Some(closing));
-        Ok(Self(Arc::new(Inner { intake, chains, changes, signing, ticker, closing })))
+        let shipper = OnceLock::new();
+        let inner =
+            Inner { intake, chains, changes, tidier, settings, shipper, signing, ticker, closing };
+        Ok(Self(Arc::new(inner)))
+    }
+
+    /// Lets the log use format 2. Call it once the node can no longer go back to the first release,
+    /// which would take packs and carried lines for damage.
+    pub fn upgrade(&self) {
+        REQUEST_CHAINS.into_iter().for_each(|chain| self.0.chains.bounded(chain).upgrade());
+    }
+
+    /// Starts sending the log to the receiver in the settings, if they name one.
+    pub fn ship(&self, tls: Tls) -> Result<()> {
+        let AuditSettings { host, syslog: Some(syslog), .. } = &self.0.settings else {
+            return Ok(());
+        };
+        let shipper = Shipper::start(self.0.changes.folder(), host, syslog, tls)?;
+        self.0.shipper.set(shipper).ok().context("the log is being sent already")
     }
 
     pub fn recorder(&self) -> Recorder {
@@ -159,6 +204,8 @@ impl AuditLog {
             changes_bytes: self.0.changes.size(),
             budget_bytes: usage.limit,
             pruned_bytes: usage.pruned_bytes,
+            pruning_fault: self.0.tidier.fault(),
+            syslog: self.0.shipper.get().map(Shipper::status),
             oldest_request: usage.oldest,
             last_checkpoint: signing.last,
             checkpoint_fault: signing.fault,
@@ -172,7 +219,9 @@ impl AuditLog {
     pub async fn shutdown(&self) -> Result<()> {
         self.0.stop();
         let Some(closing) = self.0.closing.lock().take() else { return Ok(()) };
-        let closed = timeout(LAST_FLUSH_TIMEOUT + LAST_CHECKPOINT_TIMEOUT, closing).await;
+        let closed =
+            timeout(LAST_FLUSH_TIMEOUT + LAST_TIDYING_TIMEOUT + LAST_CHECKPOINT_TIMEOUT, closing)
+                .await;
         closed
             .context("the disk has stalled")
             .and_then(|joined| joined?)
@@ -192,6 +241,30 @@ impl Drop for Inner {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+/// Starts the threads that flush and tidy. The receiver gets the result of the last flush.
+fn keep_writing(flusher: Flusher, tidier: Arc<Tidier>) -> Result<oneshot::Receiver<Result<()>>> {
+    let thread = |name: &str| std::thread::Builder::new().name(name.into());
+    // Neither carries a message: each ends when its sender is dropped.
+    let (flushing, has_flushed) = mpsc::channel::<()>();
+    let (tidying, has_tidied) = mpsc::channel::<()>();
+    let for_thread = tidier.clone();
+    thread("audit-tidying").spawn(move || {
+        for_thread
+            .run(TICK, |wait| has_flushed.recv_timeout(wait) == Err(RecvTimeoutError::Timeout));
+        drop((for_thread, tidying));
+    })?;
+    let (report, flushed) = oneshot::channel();
+    thread("audit-requests").spawn(move || {
+        let mut least = Default::default();
+        let result = flusher.run(|| tidier.catch_up(&mut least));
+        drop((tidier, flushing));
+        // Tidying may be cut short at any point, and the next server goes on with it.
+        let _ = has_tidied.recv_timeout(LAST_TIDYING_TIMEOUT);
+        report.send(result)
+    })?;
+    Ok(flushed)
 }
 
 async fn keep_ticking(intake: Arc<Intake>) {
