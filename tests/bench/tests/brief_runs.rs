@@ -140,10 +140,10 @@ fn a_store_is_measured_from_migration_to_recovery() {
 
 #[test]
 fn an_audit_log_is_measured_at_two_lengths() {
-    assert_part_prints(
-        &["audit", "--records", "10"],
-        &["audit verify", "bundle review", "audit show, one key", "audit export"].repeat(2),
-    );
+    let each =
+        ["audit verify", "bundle review", "audit show, one key", "audit access", "audit export"];
+    let rows = [&each[..], &each, &["audit access, a year of counts"]].concat();
+    assert_part_prints(&["audit", "--records", "10"], &rows);
 }
 
 #[test]
