@@ -11,7 +11,8 @@ use kesbox_harness::{Daemon, Node, Run, Signal, assert_mentions, eventually_some
 use kesbox_keystore::crypto::{Cipher, HmacKey, MasterKey};
 use kesbox_keystore::kes_file::{self, KesKey};
 
-use super::{Custodians, back_up, database, lose_the_token};
+use super::{Custodians, back_up, database, destroy_the_token, lose_the_token};
+use crate::floods::peak_memory_kib;
 use crate::migrate::Kes;
 
 const KEYS_A_MIGRATION: usize = 20_000;
@@ -32,6 +33,17 @@ fn pad(node: &Node, mebibytes: usize) {
     let fill = "WITH RECURSIVE count(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM count WHERE n < ?)
                 INSERT INTO entries SELECT 'used/' || n, zeroblob(65536) FROM count";
     database(node).execute(fill, [mebibytes as i64 * 16]).unwrap();
+}
+
+fn write_continuous_copy(node: &mut Node) {
+    let (began, client) = (Instant::now(), node.set("backup.to", "copy").start().root_client());
+    while client.get("/v1/node/status").json()["copy"]["checked_at"].is_null() {
+        assert!(began.elapsed() < Duration::from_hours(1), "{}", node.log());
+        std::thread::sleep(Duration::from_millis(200));
+    }
+    let peak = peak_memory_kib(node) as f64 / 1024.0;
+    eprintln!("the server, writing and checking a copy: {peak:.1} MiB, {:.1?}", began.elapsed());
+    node.stop();
 }
 
 /// It has no deadline, which a full-size run would miss.
@@ -70,7 +82,14 @@ fn whole_store_commands_stay_within_64_mib() {
     joiner.set("keystore.sqlite.path", node.path("keys.db").to_str());
     expect_small("init --join", &mut joiner.local(&["init", "--join"]));
     expect_small("store restore", node.sibling().local(&["store", "restore"]).arg(&backup));
-    let new = lose_the_token(node.start());
+    if std::env::var("KESBOX_KEYS").is_ok() {
+        write_continuous_copy(&mut node);
+        expect_small(
+            "recover from the copy",
+            &mut people.recover(&node.path("copy"), &node.sibling()),
+        );
+    }
+    let new = destroy_the_token(&node);
     expect_small("recover", &mut people.recover(&backup, &new));
 }
 
