@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use kesbox_keystore::recovery::{RecoveryInfo, RecoveryKey};
-use kesbox_keystore::{Backup, ContinuousCopy};
+use kesbox_keystore::{Backup, ContinuousCopy, Destination};
 use kesbox_node::artifacts::{ArtifactSettings, Location, copy_place};
 use kesbox_node::config::Config;
 use tokio::runtime::{Builder, Runtime};
@@ -27,15 +28,31 @@ impl Source {
             None if place.is_dir() => Location::Folder(place.into()),
             None => {
                 let backup = File::open(place).and_then(Backup::read);
-                return backup.map(Self::Whole).context(format!("cannot read {}", place.display()));
+                return Self::of(backup.context(format!("cannot read {}", place.display()))?);
             }
         };
         let settings = match config.and_then(|config| config.backup.clone()) {
             Some(own) => ArtifactSettings { location, ..own },
             None => ArtifactSettings::at(location),
         };
+        Self::in_place(copy_place(&settings))
+    }
+
+    pub fn of(backup: Backup) -> Result<Self> {
+        backup.as_packed()?.map_or(Ok(Self::Whole(backup)), Self::in_place)
+    }
+
+    /// One file's worth, which any command takes in this one's place.
+    pub fn pack(self) -> Result<Backup> {
+        match self {
+            Self::Whole(_) => bail!("only a continuous copy needs packing"),
+            Self::Continuous(copy, runtime) => Ok(runtime.block_on(copy.pack())?),
+        }
+    }
+
+    fn in_place(place: Arc<dyn Destination>) -> Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let copy = runtime.block_on(ContinuousCopy::find(copy_place(&settings)))?;
+        let copy = runtime.block_on(ContinuousCopy::find(place))?;
         Ok(Self::Continuous(copy.into(), runtime))
     }
 
@@ -47,12 +64,15 @@ impl Source {
     }
 
     /// What it says of its recovery key. Only putting that key together proves it.
-    pub fn recovery(&self) -> Result<RecoveryInfo> {
-        let info = match self {
-            Self::Whole(backup) => backup.recovery()?,
-            Self::Continuous(copy, _) => copy.recovery(),
-        };
-        info.context(
+    pub fn recovery(&self) -> Result<Option<RecoveryInfo>> {
+        match self {
+            Self::Whole(backup) => Ok(backup.recovery()?),
+            Self::Continuous(copy, _) => Ok(copy.recovery()),
+        }
+    }
+
+    pub fn require_recovery(&self) -> Result<RecoveryInfo> {
+        self.recovery()?.context(
             "this store was made with --no-recovery, so only its HSM can open it; while that \
              works, `kesbox recover custodians` gives it a recovery key",
         )
@@ -73,11 +93,5 @@ impl Source {
             Self::Whole(backup) => Ok(backup),
             Self::Continuous(copy, runtime) => Ok(runtime.block_on(copy.open_with_key(key))?),
         }
-    }
-}
-
-impl From<Backup> for Source {
-    fn from(backup: Backup) -> Self {
-        Self::Whole(backup)
     }
 }

@@ -27,11 +27,10 @@ pub struct Opened {
 impl Opened {
     /// `combine` puts the recovery key together from the custodians' shares.
     pub fn new(
-        source: impl Into<Source>,
+        source: Source,
         combine: impl FnOnce(&RecoveryInfo) -> Result<RecoveryKey>,
     ) -> Result<Self> {
-        let source = source.into();
-        let key = combine(&source.recovery()?)?;
+        let key = combine(&source.require_recovery()?)?;
         Ok(Self { backup: source.open_with_key(&key)?, key })
     }
 

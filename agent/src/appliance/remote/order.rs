@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use jiff::Timestamp;
-use kesbox_keystore::Backup;
+use kesbox_keystore::recovery::RecoveryInfo;
 use kesbox_policy::{Candidate, Digest, Manifest, Quoted, Trust};
 use serde::{Deserialize, Serialize};
 
@@ -172,13 +172,14 @@ impl Order {
         Ok(())
     }
 
-    pub fn require_backup(&self, backup: &Backup) -> Result<()> {
+    /// `recovery` is what the backup says of its recovery key.
+    pub fn require_backup(&self, recovery: Option<RecoveryInfo>) -> Result<()> {
         ensure!(
-            self.recovery_key == recovery_key_of(backup)?,
+            self.recovery_key == recovery.as_ref().map(recovery_key_of),
             "the order misstates the backup's recovery key"
         );
         if matches!(self.action, Action::Recover | Action::Restore) {
-            self.appliance.custodians.require_hold(backup.recovery()?.as_ref())?;
+            self.appliance.custodians.require_hold(recovery.as_ref())?;
         }
         Ok(())
     }
@@ -225,8 +226,8 @@ impl Order {
     }
 }
 
-pub fn recovery_key_of(backup: &Backup) -> Result<Option<String>> {
-    Ok(backup.recovery()?.map(|info| info.fingerprint().to_string()))
+pub fn recovery_key_of(info: &RecoveryInfo) -> String {
+    info.fingerprint().to_string()
 }
 
 impl Action {

@@ -8,13 +8,13 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use kesbox_jobs::backup::{self, Destination};
 use kesbox_jobs::custodians::{self, Appointment};
 use kesbox_jobs::recover::Opened;
 use kesbox_jobs::store::{self, NamedBackup};
-use kesbox_jobs::{Output, Session, audit_log, init, migrate, rewrap, standbys};
+use kesbox_jobs::{Output, Session, Source, audit_log, init, migrate, rewrap, standbys};
 use kesbox_keystore::Backup;
 use kesbox_keystore::recovery::{Purpose, RecoveryInfo, RecoveryKey, Share};
 use serde::{Deserialize, Serialize};
@@ -201,9 +201,9 @@ fn carry_out(
             moved.expect_complete()
         }
         Action::FinishMove => writeln!(out, "{}", migrate::finish(session)?),
-        Action::Rehearse => Opened::new(backup_of(order, input)?.backup, combine)?.rehearse(out),
+        Action::Rehearse => Opened::new(source_of(order, input)?, combine)?.rehearse(out),
         Action::Recover => {
-            let copy = Opened::new(backup_of(order, input)?.backup, combine)?;
+            let copy = Opened::new(source_of(order, input)?, combine)?;
             copy.rebuild(session, order.accept_damage, out)
         }
         Action::Custodians => {
@@ -213,8 +213,8 @@ fn carry_out(
         Action::Rewrap => rewrap::run(session, out),
         Action::AddHsm => standbys::add(session, out),
         Action::RemoveHsm => standbys::remove(session, out),
-        Action::Restore => store::restore(session, &backup_of(order, input)?, out),
-        Action::Mend => store::mend(session, Some(&backup_of(order, input)?), out),
+        Action::Restore => store::restore(session, &backup_of(session, order, input)?, out),
+        Action::Mend => store::mend(session, Some(&backup_of(session, order, input)?), out),
         Action::Accept => store::accept(session, order.loss.as_ref().map(|loss| &*loss.code), out),
         Action::Upgrade => store::upgrade(session, out),
         Action::NewAuditLog => set_audit_log_aside(out),
@@ -225,9 +225,17 @@ fn carry_out(
 }
 
 /// Takes the input, so that a large one is freed before the work begins.
-fn backup_of(order: &Order, input: Zeroizing<Vec<u8>>) -> Result<NamedBackup> {
-    let backup = Backup::read(&input[..])?;
-    order.require_backup(&backup)?;
+fn source_of(order: &Order, input: Zeroizing<Vec<u8>>) -> Result<Source> {
+    let source = Source::of(Backup::read(&input[..])?)?;
+    order.require_backup(source.recovery()?).map(|()| source)
+}
+
+fn backup_of(session: &Session, order: &Order, input: Zeroizing<Vec<u8>>) -> Result<NamedBackup> {
+    let backup = source_of(order, input)?.open_with_hsm(session)?;
+    // What a packed copy says on its outside binds nobody.
+    order.require_backup(backup.recovery()?)?;
+    let gaps = backup.gaps.join("; ");
+    ensure!(order.action == Action::Mend || gaps.is_empty(), "{gaps}; nothing has been changed");
     Ok(NamedBackup { backup, name: "the-uploaded-backup".into() })
 }
 

@@ -26,7 +26,7 @@ pub struct CopyArgs {
 impl CopyArgs {
     pub fn show(&self) -> Result<()> {
         let backup = self.read(None)?;
-        let info = backup.recovery()?;
+        let info = backup.require_recovery()?;
         let custodians = info.custodians();
         let mut rows = vec![
             ("Copy taken".to_owned(), date(backup.taken_at())),
@@ -48,6 +48,6 @@ impl CopyArgs {
             return Source::at(place, config);
         }
         let session = Session::new(self.store.as_deref().context("give --backup or --store")?)?;
-        Ok(session.block_on(Backup::of_store(&session.config.store))?.into())
+        Ok(Source::Whole(session.block_on(Backup::of_store(&session.config.store))?))
     }
 }

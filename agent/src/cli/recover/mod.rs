@@ -7,7 +7,7 @@ mod shares;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use kesbox_jobs::Session;
+use kesbox_jobs::{Session, Source};
 
 use self::copy::CopyArgs;
 pub use self::custodians::CustodianArgs;
@@ -15,6 +15,7 @@ use self::custodians::ReplaceArgs;
 use self::shares::NewKeyArgs;
 pub use self::shares::{FILE_LIMIT, Occasion, OwnShare, ReleaseArgs, ShareArgs};
 use super::interruption;
+use super::output::{date, print_line};
 use super::terminal::Terminal;
 
 #[derive(clap::Args)]
@@ -63,6 +64,15 @@ enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
+    /// Put a continuous copy, still encrypted, into one file, as an appliance's orders need
+    Pack {
+        /// The copy's folder or s3:// address
+        #[arg(long, value_name = "COPY")]
+        backup: PathBuf,
+        /// The file to create
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
     /// Replace the custodians and the recovery key of a working store
     Custodians(ReplaceArgs),
 }
@@ -86,6 +96,13 @@ impl Args {
             }
             Some(Command::Export { copy, shares, out }) => {
                 copy.open(&shares, None)?.export(&out, &Terminal)
+            }
+            Some(Command::Pack { backup, out }) => {
+                super::backup::require_new(&out)?;
+                let packed = Source::at(&backup, None)?.pack()?;
+                crate::files::create_whole(&out, |file| packed.write(file))?;
+                let taken = date(packed.taken_at());
+                print_line(format_args!("Wrote the copy of {taken} to {}.", out.display()))
             }
             Some(Command::Custodians(args)) => args.run(),
         }

@@ -24,8 +24,8 @@ const ATTEMPTS: usize = 3;
 
 /// A copy that has been found, and not opened yet.
 pub struct ContinuousCopy {
-    destination: Arc<dyn Destination>,
-    listing: Listing,
+    pub(super) destination: Arc<dyn Destination>,
+    pub(super) listing: Listing,
     opener: Header,
     written_at: Timestamp,
 }

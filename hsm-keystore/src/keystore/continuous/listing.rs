@@ -7,7 +7,7 @@ use super::{Destination, Stamp};
 use crate::keystore::error::{KeyError, Result};
 use crate::keystore::format::Digest;
 
-const FAMILY: &str = "kesbox-copy-";
+pub const FAMILY: &str = "kesbox-copy-";
 const PREFIX: &str = "kesbox-copy-1.";
 
 /// Names a segment's last file, which is written after its parts. The order is that of history.

@@ -12,6 +12,7 @@
 mod assemble;
 mod listing;
 mod locate;
+mod packed;
 mod segment;
 #[cfg(all(test, feature = "simulation"))]
 mod tests;

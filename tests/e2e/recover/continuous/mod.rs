@@ -122,6 +122,9 @@ fn keys_deletes_bundles_and_blocks_outlive_the_machine() {
     assert_mentions(&people.rehearse(&copy, &[1, 2]).succeeds(), &["3 keys with 4 versions"]);
     let shown = new.command(&["recover", "show", "--backup"]).arg(&copy).succeeds();
     assert_mentions(&shown, &["2 of 3"]);
+    new.command(&["recover", "pack", "--out", "packed", "--backup"]).arg(&copy).succeeds();
+    let packed = people.rehearse(&new.path("packed"), &[1, 2]).succeeds();
+    assert_mentions(&packed, &["3 keys with 4 versions", &leaked.identity]);
     let printed = people.recover(&copy, &new).succeeds();
     assert_mentions(&printed, &[&latest.digest, &leaked.identity]);
     new.local(&["store", "check"]).succeeds();

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
+use kesbox_jobs::Source;
 use kesbox_keystore::Backup;
 use kesbox_policy::{Digest, Expected, UnverifiedBundle};
 use zeroize::Zeroizing;
@@ -124,7 +125,7 @@ pub struct Run {
 
 #[derive(clap::Args)]
 struct InputArgs {
-    /// For `rehearse`, `recover`, `restore` and `mend`: a backup
+    /// For `rehearse`, `recover`, `restore` and `mend`: a backup, or a file from `recover pack`
     #[arg(long, value_name = "FILE", conflicts_with_all = ["from", "only", "skip", "rename"])]
     backup: Option<PathBuf>,
 
@@ -157,7 +158,7 @@ impl ExportArgs {
 struct Input {
     bytes: Zeroizing<Vec<u8>>,
     /// What the bytes hold, unless they are KES's keys.
-    backup: Option<Backup>,
+    backup: Option<Source>,
 }
 
 impl OrderCommand {
@@ -186,13 +187,13 @@ impl New {
                 .checked_add(self.valid_for.0)?,
             appliance: target,
             input_sha256: input.as_ref().map(|input| Digest::of(&input.bytes)),
-            recovery_key: backup.map_or(Ok(None), recovery_key_of)?,
+            recovery_key: backup.map_or(Ok(None), Source::recovery)?.as_ref().map(recovery_key_of),
             accept_damage: self.accept_damage,
             loss: loss.transpose()?,
             archive: self.exports.verify()?,
             offer_signature: Some(signature),
         };
-        backup.map_or(Ok(()), |backup| order.require_backup(backup))?;
+        backup.map_or(Ok(()), |backup| order.require_backup(backup.recovery()?))?;
         let manifest = self.provenance.manifest(KIND, &fleet, version);
         let bundle = UnverifiedBundle::from(order.to_bundle(&manifest)?);
         files::write(&self.out, &bundle.to_archive(), Access::Everyone)?;
@@ -215,7 +216,7 @@ impl Check {
         let input = self.input.read(order.action)?;
         if let Some(Input { bytes, backup }) = &input {
             order.require_input(Some(bytes))?;
-            backup.iter().try_for_each(|backup| order.require_backup(backup))?;
+            backup.iter().try_for_each(|backup| order.require_backup(backup.recovery()?))?;
         }
         print_line(format_args!("Order {} is true to the appliance.", bundle.digest()))?;
         match (input, order.input_sha256) {
@@ -301,7 +302,7 @@ impl InputArgs {
                 let bytes = files::read(file, INPUT_LIMIT)?;
                 let backup =
                     Backup::read(&bytes[..]).with_context(|| file.display().to_string())?;
-                Ok(Some(Input { bytes: bytes.into(), backup: Some(backup) }))
+                Ok(Some(Input { bytes: bytes.into(), backup: Some(Source::of(backup)?) }))
             }
             (_, Some(config)) if action == Action::Migrate => {
                 let bytes =
