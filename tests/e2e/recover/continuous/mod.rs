@@ -7,7 +7,9 @@ mod vanishing;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use kesbox_harness::{DataKey, Fleet, Node, Reply, Run, Token, assert_mentions, eventually};
+use kesbox_harness::{
+    DataKey, Fleet, Node, Reply, Run, Token, assert_mentions, eventually, eventually_some,
+};
 use serde_json::{Value, json};
 
 use super::{Custodians, database, destroy_the_token, lose_the_token};
@@ -44,7 +46,9 @@ fn change(node: &Node, operation: &str, name: &str) -> Reply {
 
 #[track_caller]
 fn sample_after(node: &Node, operation: &str, name: &str) -> Sample {
-    change(node, operation, name).ok();
+    // A slow machine may still be beginning or repairing the copy.
+    let attempt = || Some(change(node, operation, name)).filter(|reply| reply.status != 503);
+    eventually_some("the copy takes the change", attempt).ok();
     (name.into(), node.root_client().generate(name, b""))
 }
 

@@ -70,7 +70,12 @@ fn a_store_that_went_back_does_not_write_over_its_copy() {
     node.start();
     let samples = ["a", "b", "c"].map(|name| sample_after(&node, "create", name));
     follows(&node);
+    // No write may be half done while the file is swapped.
+    let lock = database(&node);
+    lock.busy_timeout(kesbox_harness::PATIENCE).unwrap();
+    lock.execute_batch("BEGIN EXCLUSIVE").unwrap();
     fs::rename(node.path("snapshot.db"), node.path("keys.db")).unwrap();
+    drop(lock);
     let shown = node.local(&["store", "accept"]).fails();
     node.local(&["store", "accept", "--confirm", shown.split_whitespace().last().unwrap()])
         .succeeds();
