@@ -96,7 +96,7 @@ impl Scratch {
     }
 }
 
-fn failed(error: rusqlite::Error) -> StoreError {
+pub(super) fn failed(error: rusqlite::Error) -> StoreError {
     StoreError::Misconfigured(format!(
         "cannot keep a working copy of the store: {error}; point TMPDIR at a folder with room for one"
     ))

@@ -14,11 +14,12 @@ use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use nix::unistd::{AccessFlags, eaccess};
+use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, params};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
-use super::{Entry, Range, Result, Scratch, StoreError, Transaction};
+use super::{Entry, Range, Result, Scratch, StoreError, Transaction, scratch};
 
 /// "KesB", in the header of the file.
 const APPLICATION_ID: i32 = 0x4b65_7342;
@@ -89,10 +90,25 @@ impl Sqlite {
         .await
     }
 
+    /// Writers wait for readers, so the file is held only while its pages are copied.
     pub async fn snapshot(&self, range: Range) -> Result<Scratch> {
-        let copy = Scratch::new()?;
-        self.reading(move |db| {
-            let mut query = db.prepare(
+        let pages = self.reading(|db| {
+            let mut pages = Connection::open("")?;
+            let copied = Backup::new(db, &mut pages)?.step(-1);
+            Ok(match copied {
+                Ok(StepResult::Done) => Ok(pages),
+                Ok(_) => Err(StoreError::Failed("it is locked".into())),
+                Err(error) => match error.sqlite_error_code() {
+                    Some(ErrorCode::DiskFull | ErrorCode::CannotOpen) => {
+                        Err(scratch::failed(error))
+                    }
+                    _ => return Err(error),
+                },
+            })
+        });
+        let (pages, copy) = (pages.await??, Scratch::new()?);
+        self.run(0, move |_| {
+            let mut query = pages.prepare(
                 "SELECT path, CAST(value AS BLOB) FROM entries WHERE path >= ? AND path < ?
                  ORDER BY path",
             )?;
