@@ -106,6 +106,7 @@ fn main() -> Result<()> {
     let bench = Bench {
         sizes: &options.sizes,
         crowd: options.crowd,
+        other: options.other.as_deref(),
         rounds: options.rounds,
         run: Duration::from_secs_f64(options.seconds),
         cores: &cores,

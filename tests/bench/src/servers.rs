@@ -160,15 +160,25 @@ impl Endpoint {
     }
 
     pub fn create_keys(&self, keys: &[String]) -> Result<()> {
+        self.create_at_once(CREATES_AT_ONCE, keys)
+    }
+
+    pub fn create_at_once(&self, writers: usize, keys: &[String]) -> Result<()> {
         let client = &self.client();
+        let (route, token) = match &self.api {
+            Api::Transit { token } => ("transit/keys", &**token),
+            _ => ("key/create", ""),
+        };
         let create = move |key: &String| {
-            let reply = client.try_send(Method::POST, &format!("/v1/key/create/{key}"), "")?;
-            let exists = reply.status == 200 || reply.text.contains("key already exists");
-            ensure!(exists, "cannot create key {key}: {}", reply.text.escape_debug());
+            let request = client.request(Method::POST, &format!("/v1/{route}/{key}"));
+            let reply = request.header("x-vault-token", token).send()?;
+            let (is_created, text) = (reply.status() == 200, reply.text()?);
+            let exists = is_created || text.contains("key already exists");
+            ensure!(exists, "cannot create key {key}: {}", text.escape_debug());
             Ok(())
         };
         thread::scope(|scope| {
-            let shares = keys.chunks(keys.len().div_ceil(CREATES_AT_ONCE));
+            let shares = keys.chunks(keys.len().div_ceil(writers));
             let threads: Vec<_> =
                 shares.map(|keys| scope.spawn(move || keys.iter().try_for_each(create))).collect();
             threads
@@ -206,10 +216,7 @@ impl Site {
     }
 
     fn kesbox(&self, kind: Kind, size: u32, program: Option<&Path>) -> Result<Server> {
-        let mut node = self.node();
-        if let Some(program) = program {
-            node.run_through(&["sh", "-c", r#"shift; exec "$0" "$@""#, &program.to_string_lossy()]);
-        }
+        let mut node = self.node_of(program);
         let fleet = (kind != Kind::Inline).then(|| self.fleet(size));
         match &fleet {
             Some(fleet) => site::govern(&mut node, fleet),

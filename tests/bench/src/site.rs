@@ -1,5 +1,6 @@
 //! What the servers started here share: one CA, one root and one application.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -30,6 +31,15 @@ impl Site {
     /// A node with a token of its own, and as yet no policy and no store.
     pub fn node(&self) -> Node {
         Node::with(self.pki.clone(), Token::create().into(), self.root.clone())
+    }
+
+    /// The same, of another kesbox program if one is given.
+    pub fn node_of(&self, program: Option<&Path>) -> Node {
+        let mut node = self.node();
+        if let Some(program) = program {
+            node.run_through(&["sh", "-c", r#"shift; exec "$0" "$@""#, &program.to_string_lossy()]);
+        }
+        node
     }
 
     /// A serving node in the default configuration, which has these keys.

@@ -95,6 +95,11 @@ fn the_other_routes_are_measured() {
 }
 
 #[test]
+fn creates_are_measured_on_each_store() {
+    assert_part_prints(&["writes"], &["kesbox, SQLite", "kesbox, etcd", "vault, Raft"].repeat(3));
+}
+
+#[test]
 fn bundles_are_measured_at_two_sizes() {
     assert_part_prints(
         &["bundle"],

@@ -8,7 +8,7 @@ use rustls::version::TLS13;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Credentials, Daemon, Method, PATIENCE, Pki, Port, tool};
+use crate::{Credentials, Daemon, Method, PATIENCE, Pki, Port, eventually, tool};
 
 /// An initialised and unsealed Vault with no engine mounted.
 pub struct Vault {
@@ -18,19 +18,29 @@ pub struct Vault {
     http: reqwest::blocking::Client,
     tls: Option<(Arc<Pki>, Credentials)>,
     home: TempDir,
-    _port: Port,
+    _ports: [Port; 2],
 }
 
 impl Vault {
     /// Listens on plain HTTP.
     pub fn running() -> Self {
-        Self::start(None)
+        Self::start(None, false)
     }
 
     /// Listens on TLS, and requires a client certificate from `pki`.
     pub fn with_tls(pki: Arc<Pki>) -> Self {
         let client = pki.client();
-        Self::start(Some((pki, client)))
+        Self::start(Some((pki, client)), false)
+    }
+
+    /// The same, with its data on the disk, in a Raft cluster of one.
+    pub fn on_raft(pki: Arc<Pki>) -> Self {
+        let client = pki.client();
+        let vault = Self::start(Some((pki, client)), true);
+        eventually("Vault leads", || {
+            vault.send("", Method::GET, "sys/health", Value::Null).0 == 200
+        });
+        vault
     }
 
     pub fn url(&self) -> &str {
@@ -85,8 +95,9 @@ impl Vault {
         command
     }
 
-    fn start(tls: Option<(Arc<Pki>, Credentials)>) -> Self {
-        let (home, port) = (TempDir::new().unwrap(), Port::reserve());
+    fn start(tls: Option<(Arc<Pki>, Credentials)>, is_on_raft: bool) -> Self {
+        let (home, ports) = (TempDir::new().unwrap(), [(); 2].map(|()| Port::reserve()));
+        let [port, cluster] = &ports;
         let mut http = reqwest::blocking::Client::builder().no_proxy().timeout(PATIENCE);
         let (scheme, mut listener) = match &tls {
             None => ("http", json!({"tls_disable": true})),
@@ -103,13 +114,15 @@ impl Vault {
             }
         };
         listener["address"] = json!(port.address());
+        listener["cluster_address"] = json!(cluster.address());
         let url = format!("{scheme}://{}", port.address());
         let config = json!({
-            "storage": {"inmem": {}},
+            "storage": if is_on_raft { json!({"raft": {"path": home.path()}}) } else { json!({"inmem": {}}) },
+            "cluster_addr": format!("https://{}", cluster.address()),
             "listener": [{"tcp": listener}],
             "api_addr": url,
             "disable_mlock": true,
-            "disable_clustering": true,
+            "disable_clustering": !is_on_raft,
         });
         let config_file = home.path().join("vault.json");
         fs::write(&config_file, config.to_string()).unwrap();
@@ -117,7 +130,7 @@ impl Vault {
         server.wait_for_line("Vault server started");
 
         let (http, root_token) = (http.build().unwrap(), String::new());
-        let mut vault = Self { server, root_token, url, http, tls, home, _port: port };
+        let mut vault = Self { server, root_token, url, http, tls, home, _ports: ports };
         let secrets = vault.post("sys/init", json!({"secret_shares": 1, "secret_threshold": 1}));
         vault.post("sys/unseal", json!({"key": secrets["keys"][0]}));
         vault.root_token = secrets["root_token"].as_str().unwrap().to_owned();

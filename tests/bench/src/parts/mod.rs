@@ -9,7 +9,9 @@ mod fleet;
 mod keys;
 mod routes;
 mod soak;
+mod writes;
 
+use std::path::Path;
 use std::sync::mpsc::{self, TryRecvError};
 use std::thread;
 use std::time::Duration;
@@ -28,8 +30,9 @@ pub const SOAK: &str = "soak";
 /// The bound on a command, and on a load that runs until a count is reached.
 pub const LONGEST_STEP: Duration = Duration::from_hours(1);
 
-pub const PARTS: [Part; 8] = [
+pub const PARTS: [Part; 9] = [
     Part { name: "routes", title: "The other routes", run: routes::run },
+    Part { name: "writes", title: "Creating keys", run: writes::run },
     Part { name: "fleet", title: "Nodes on etcd with a slow HSM", run: fleet::run },
     Part { name: "cores", title: "Sharing the cores", run: cores::run },
     Part { name: "bundle", title: "A large bundle", run: bundle::run },
@@ -72,6 +75,7 @@ pub struct Sizes {
 pub struct Bench<'a> {
     pub sizes: &'a Sizes,
     pub crowd: u32,
+    pub other: Option<&'a Path>,
     pub rounds: u8,
     /// The length of a timed load.
     pub run: Duration,
