@@ -17,6 +17,7 @@ use super::signers::{Release, Signed};
 use super::world::World;
 use super::{ADMIN, APPS, LEASE, SECOND, STRANGER};
 use crate::gate::{Failure, KeyError};
+use crate::shares::RUNNING;
 
 const KEYS: [&str; 2] = ["a", "b"];
 const ROUNDS: usize = 100;
@@ -265,14 +266,14 @@ impl History {
         {
             return;
         }
-        for index in 0..60 {
+        for index in 0..3 * RUNNING {
             self.send(node, APPS[1], Ask::Create(format!("flood-{mark}-{index}")), Duration::ZERO);
         }
         let quiet = self.world.call(node, ADMIN, Ask::Create(format!("quiet-{mark}")));
-        let flood = self.world.events[mark..][..60].iter();
+        let flood = self.world.events[mark..][..3 * RUNNING].iter();
         let overtakers =
             flood.filter(|event| event.answer().is_some() && event.end < quiet.end).count();
-        if overtakers > 40
+        if overtakers > 2 * RUNNING
             || matches!(quiet.failure(), Some(Failure::Busy(_) | Failure::TooOften(..)))
         {
             self.findings.push((Breach::Starved, format!("{overtakers} went before {quiet:?}")));

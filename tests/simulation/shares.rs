@@ -9,7 +9,8 @@ use super::calls::{Ask, Event};
 use super::signers::Release;
 use super::world::World;
 use super::{ADMIN, APPS, SECOND};
-use crate::gate::Failure;
+use crate::gate::{Failure, KeyError};
+use crate::shares::RUNNING;
 
 fn create(name: impl ToString) -> Ask {
     Ask::Create(name.to_string())
@@ -35,7 +36,7 @@ fn a_block_goes_first_and_no_queued_change_commits_after_it() {
         world.store.tamper(|entries| {
             stored = entries.keys().filter(|path| path.starts_with("key/")).count()
         });
-        assert!(stored < 16, "{stored} changes went before the block");
+        assert!(stored <= 2 * RUNNING, "{stored} changes went before the block");
 
         world.pass_until(|_| pile.iter().all(|event| event.is_over()));
         assert_eq!(succeeded(&pile), stored);
@@ -52,9 +53,40 @@ fn an_identity_has_a_bounded_queue_and_others_wait_only_for_its_running_changes(
     let mut world = World::running(2);
     let pile = pile_up(&mut world, APPS[0], 1100);
     world.done(0, APPS[1], create("quiet"));
-    assert!(succeeded(&pile) <= 17, "{}", succeeded(&pile));
+    assert!(succeeded(&pile) <= 2 * RUNNING, "{}", succeeded(&pile));
     let refused = pile.iter().filter(|event| matches!(event.failure(), Some(Failure::Busy(_))));
     assert_eq!(refused.count(), 1100 - 1024);
+}
+
+#[test]
+fn changes_that_wait_together_share_a_commit_and_each_name_has_one_winner() {
+    let mut world = World::running(2);
+    let commits = |world: &World| {
+        let mut count = 0;
+        world.store.tamper(|entries| {
+            count = entries.keys().filter(|it| it.starts_with("journal/")).count()
+        });
+        count
+    };
+    let before = commits(&world);
+    let pile = pile_up(&mut world, APPS[0], 200);
+    world.pass_until(|_| pile.iter().all(|event| event.is_over()));
+    assert_eq!(succeeded(&pile), 200);
+    assert!((4..20).contains(&(commits(&world) - before)), "{}", commits(&world) - before);
+
+    // Rivals within a group, and on another node, beside names that only one asks for.
+    world.machines[1].hardware.store.cable.set_delay(Duration::from_millis(5));
+    let mut send = |node, name: String| world.send(node, APPS[0], create(name), Duration::ZERO);
+    let rivals =
+        Vec::from_iter((0..10).map(|name| [0, 0, 1].map(|node| send(node, format!("r{name}")))));
+    let alone = Vec::from_iter((0..20).map(|name| send(name % 2, format!("a{name}"))));
+    world.pass_until(|_| rivals.iter().flatten().chain(&alone).all(|event| event.is_over()));
+    assert_eq!(succeeded(&alone), 20);
+    for rivals in &rivals {
+        assert_eq!(succeeded(rivals), 1);
+        let mut failures = rivals.iter().flat_map(|event| event.failure());
+        assert!(failures.all(|why| matches!(why, Failure::Key(KeyError::AlreadyExists))));
+    }
 }
 
 #[test]

@@ -13,7 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::failure::{Failure, Result};
 
 /// An identity's changes to keys that run at once. Others' changes wait for no more than these.
-const RUNNING: usize = 16;
+pub(crate) const RUNNING: usize = 64;
 /// Those that run or wait for their turn.
 const IN_FLIGHT: usize = 1024;
 

@@ -13,7 +13,7 @@ use super::format::{Authenticator, Change, Edit, Header, Id, Record, Subject, pa
 use super::spares::SpareChanges;
 use crate::Moment;
 use crate::crypto::random;
-use crate::store::{MOST_WRITES, Transaction};
+use crate::store::{MOST_BYTES, MOST_WRITES, Transaction};
 
 /// Records in one read or write: each has two shelves, and the header and journal need room.
 pub const MOST_RECORDS: usize = MOST_WRITES / 2 - 2;
@@ -89,6 +89,31 @@ impl Write {
             self.entries.iter().filter(|it| auth.format() > 1 && !self.unchanged.contains(it));
         let paths = altered.map(|(path, _)| path);
         paths.filter(|path| !path::name_in(path).is_some_and(is_announced)).cloned().collect()
+    }
+
+    pub fn subjects(&self) -> impl Iterator<Item = &Subject> {
+        self.changes.iter().map(|change| &change.subject)
+    }
+
+    /// Whether both writes to records, and their copies under other HSMs, fit in one transaction.
+    pub fn has_room_for(&self, other: &Self) -> bool {
+        let values =
+            [self, other].into_iter().flat_map(|it| it.unchanged.iter().chain(&it.entries));
+        let size: usize = values.filter_map(|(_, value)| Some(value.as_ref()?.len())).sum();
+        size <= MOST_BYTES / 2
+            && self.changes.len() + other.changes.len() <= MOST_RECORDS
+            && SpareChanges::fit_beside(
+                self.entries.len() + other.entries.len(),
+                &[&self.spares, &other.spares],
+            )
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        self.unchanged.extend_from_slice(&other.unchanged);
+        self.entries.extend_from_slice(&other.entries);
+        self.changes.extend_from_slice(&other.changes);
+        self.spares.absorb(&other.spares);
+        self.new_versions += other.new_versions;
     }
 
     pub fn of_header(header: Header) -> Self {

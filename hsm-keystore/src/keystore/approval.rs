@@ -23,9 +23,9 @@ impl Keystore {
     }
 
     /// Every change that a client can ask for commits through here.
-    pub(super) async fn commit_approved(&self, view: &View, write: &Write) -> Result<bool> {
+    pub(super) async fn commit_approved(&self, view: &Arc<View>, write: &Write) -> Result<bool> {
         self.seek_approval(view, write.new_versions > 0).await?;
-        self.inner.commit(view, write).await
+        self.inner.commit_in_group(view, write).await
     }
 
     pub(super) async fn seek_approval(&self, view: &View, adds_versions: bool) -> Result<()> {

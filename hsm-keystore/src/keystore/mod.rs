@@ -19,6 +19,7 @@ mod follow;
 #[cfg(all(test, feature = "simulation"))]
 mod forgeries;
 mod format;
+mod groups;
 mod health;
 mod history;
 mod hsm_checks;
@@ -110,6 +111,7 @@ struct Inner {
     writer: Mutex<()>,
     /// Writes to keys wait here first, so that a block or a bundle waits for two of them at most.
     key_writers: Mutex<()>,
+    groups: groups::Groups,
     confirmations: watch::Sender<Confirmation>,
     health: parking_lot::Mutex<health::Health>,
 }

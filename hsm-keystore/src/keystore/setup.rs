@@ -136,6 +136,7 @@ impl Keystore {
             has_remembered: false.into(),
             writer: Mutex::default(),
             key_writers: Mutex::default(),
+            groups: Default::default(),
             confirmations: watch::Sender::default(),
             health: Health::new(cache).into(),
         });

@@ -44,6 +44,18 @@ impl Spare {
 }
 
 impl SpareChanges {
+    /// Whether they can all go into the transaction that writes so many other entries.
+    pub fn fit_beside(entries: usize, all: &[&Self]) -> bool {
+        let added: usize = all.iter().map(|one| one.added.len()).sum();
+        let removed: usize = all.iter().map(|one| one.removed.len()).sum();
+        added <= FEW && entries + added + removed <= ROOM
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        self.added.extend_from_slice(&other.added);
+        self.removed.extend_from_slice(&other.removed);
+    }
+
     /// Notes what follows when `new` takes the place of `old`.
     pub fn note(&mut self, view: &View, name: &str, old: Option<&Record>, new: &Record) {
         let mut add = |version, wrapping, wrapped: &Wrapped| {
@@ -125,11 +137,10 @@ impl Inner {
     /// if the header or anything that the write read has changed since.
     pub(super) async fn commit(&self, view: &View, write: &Write) -> Result<bool> {
         let SpareChanges { added, removed } = &write.spares;
-        let count = added.len() + removed.len();
-        if count == 0 {
+        if added.is_empty() && removed.is_empty() {
             return self.commit_once(view, write).await;
         }
-        if added.len() <= FEW && write.entries.len() + count <= ROOM {
+        if SpareChanges::fit_beside(write.entries.len(), &[&write.spares]) {
             let mut whole = write.clone();
             whole.entries.extend(added.iter().map(|spare| spare.entry(view)));
             whole.entries.extend(removed.iter().map(|path| (path.clone(), None)));
