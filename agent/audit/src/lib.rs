@@ -1,5 +1,5 @@
 //! The audit log: one JSON line for every request and every change, in hash chains that the HSM
-//! signs. docs/audit-format.md describes the format.
+//! signs. docs/formats.md describes the format.
 
 mod access;
 mod archive;

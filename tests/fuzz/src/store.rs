@@ -2,7 +2,7 @@
 //! custodians' shares.
 //!
 //! The input is tried as a backup file, as a share, and as parts that replace entries of a real
-//! backup. Those are given the store's own tag and the file's checksum, as `docs/keys.md` has them.
+//! backup. Those are given the store's own tag and the file's checksum, as in `docs/formats.md`.
 
 use std::collections::BTreeMap;
 use std::slice;

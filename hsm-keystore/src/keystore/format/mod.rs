@@ -1,4 +1,4 @@
-//! What the store holds, as plain data. Nothing here does I/O. `docs/keys.md` lists the paths.
+//! What the store holds, as plain data. Nothing here does I/O. `docs/formats.md` has the paths.
 //!
 //! Format 2 grows by optional fields and new variants, with no conversion: a release that does not
 //! know one refuses the value as newer. What all nodes must heed goes in the header, which shuts
