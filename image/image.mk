@@ -5,7 +5,7 @@ KESBOX_BINARY ?= target/release/kesbox
 ifeq ($(origin KESBOX_BINARY),file)
 binary := build
 endif
-SYSTEM_TESTS = cargo test --workspace --locked --test system --
+SYSTEM_TESTS = cargo test --workspace --locked --test system -- --include-ignored
 
 .PHONY: deb image test-system test-image test-image-quick
 

@@ -2,10 +2,6 @@
 # Unpacks Debian's Ceph for the tests. Installing it would start services and bring in LVM.
 set -euo pipefail
 
-# tests/harness looks here.
-prefix=$HOME/.cache/kesbox/tools/ceph
-[[ ! -d $prefix ]] || exit 0
-
 # The programs, and the libraries that they load beyond those that curl and Python bring.
 packages=(
   ceph-base ceph-common ceph-mon ceph-osd radosgw
@@ -17,17 +13,4 @@ packages=(
   libtcmalloc-minimal4 libunwind8
 )
 
-echo "Unpacking Ceph from Debian into $prefix"
-mkdir -p "$(dirname "$prefix")"
-work=$(mktemp -d "$prefix.XXXXXX")
-trap 'rm -rf "$work"' EXIT
-cd "$work"
-# With lists of its own, apt needs no root.
-mkdir -p lists/partial
-apt=(apt-get -qq -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work" -o APT::Sandbox::User="$(id -un)")
-"${apt[@]}" update
-"${apt[@]}" download "${packages[@]}"
-for package in *.deb; do
-  dpkg --extract "$package" root
-done
-mv root "$prefix"
+"$(dirname "$0")/unpack-debian.sh" "$HOME/.cache/kesbox/tools/ceph" "${packages[@]}"

@@ -33,6 +33,7 @@ async fn a_folder_stores_bundles_and_pointers() {
 }
 
 #[tokio::test]
+#[ignore = "needs conda-forge"]
 async fn minio_stores_bundles_and_pointers() {
     let mut minio = Minio::running();
     minio.make_bucket("artifacts");

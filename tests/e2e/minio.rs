@@ -11,6 +11,7 @@ const LARGE: usize = 20 << 20;
 const MARKER: &str = "a line that must not reach the disk in the clear\n";
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn minio_runs_on_an_api_key() {
     let mut node = Node::configured();
     let made = node.command(&["identity", "new", "--json"]).succeeds();
@@ -22,6 +23,7 @@ fn minio_runs_on_an_api_key() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn minio_runs_on_certificate_files() {
     let mut node = Node::configured();
     let own = node.pki.client();
@@ -31,6 +33,7 @@ fn minio_runs_on_certificate_files() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn minio_reads_an_encrypted_key_from_identity_new_and_outlives_a_restart_of_kesbox() {
     let mut node = Node::configured();
     let mut new =

@@ -7,6 +7,7 @@ use kesbox_harness::{Pki, Vault};
 use serde_json::{Value, json};
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn logs_in_over_mutual_tls_and_tells_absence_from_refusal() {
     let pki = Arc::new(Pki::create());
     let server = Vault::with_tls(pki.clone());

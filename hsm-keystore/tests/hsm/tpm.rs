@@ -46,11 +46,9 @@ impl Tpm {
                 &|| exists("tpm") && exists("tpm.ctrl"),
             ),
             start("dbus-daemon", "--session --address=unix:path=DIR/bus", &|| exists("bus")),
-            start(
-                "/usr/sbin/tpm2-abrmd",
-                "--session --allow-root --tcti=swtpm:path=DIR/tpm",
-                &|| pkcs11_tool("--list-slots").run().code == Some(0),
-            ),
+            start("tpm2-abrmd", "--session --allow-root --tcti=swtpm:path=DIR/tpm", &|| {
+                pkcs11_tool("--list-slots").run().code == Some(0)
+            }),
         ];
         let (label, pin, so_pin) = (Token::LABEL, Token::PIN, Token::SO_PIN);
         pkcs11_tool(&format!("--init-token --label {label} --so-pin {so_pin}")).succeeds();

@@ -8,6 +8,7 @@ use kesbox_keystore::hsm::{HsmError, Mechanism, Worker};
 use crate::rig::{Rig, SECRET, assert_says, check_until};
 
 #[tokio::test]
+#[ignore = "needs conda-forge"]
 async fn nss_wraps_with_rsa_and_takes_the_oid_for_ed25519() {
     let (mut rig, nss, uri) = (Rig::new(), NssToken::create(), NssToken::uri);
     let (module, pin_file) = (NssToken::module(), nss.pin_file());

@@ -3,10 +3,10 @@
 use std::fs;
 use std::process::Command;
 
-use kesbox_harness::Node;
+use kesbox_harness::{Node, harness_user};
 
 fn briefly(args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_kesbox-bench"));
+    let mut command = harness_user(env!("CARGO_BIN_EXE_kesbox-bench"));
     command.args(args).args(["--seconds", "0.05", "--rounds", "1", "--crowd", "20"]);
     command
 }
@@ -28,6 +28,7 @@ fn rows(table: &str) -> Vec<[&str; 3]> {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn every_server_is_measured_and_warm_keys_need_no_unwrap() {
     let printed = printed_by(&mut briefly(&["decrypt-h2"]));
     let rows = rows(&printed);
@@ -95,6 +96,7 @@ fn the_other_routes_are_measured() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn creates_are_measured_on_each_store() {
     assert_part_prints(&["writes"], &["kesbox, SQLite", "kesbox, etcd", "vault, Raft"].repeat(3));
 }
@@ -118,6 +120,7 @@ fn bundles_are_measured_at_two_sizes() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn commands_are_measured_beside_vaults() {
     let commands = [
         ["kesbox key dek", "vault write datakey"],

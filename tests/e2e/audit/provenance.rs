@@ -64,6 +64,7 @@ fn a_request_leads_to_its_bundle_and_signers_after_a_rotation() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn the_signed_input_finds_the_signing_events_in_vault() {
     let (office, mut node) = (Office::open(), Node::configured());
     let vault_log = office.fleet.path("vault-audit.log");

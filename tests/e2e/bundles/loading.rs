@@ -99,6 +99,7 @@ fn an_old_and_a_new_node_start_while_the_artifact_store_is_down() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn nodes_poll_s3_and_ride_out_its_outage() {
     let (mut site, mut minio) = (Site::configured(), Minio::running());
     site.fleet.use_minio(&minio).attach(&mut site.node).start();

@@ -138,6 +138,7 @@ fn a_migration_may_reuse_a_deleted_name_but_never_undoes_a_delete_or_a_purge() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn minio_reads_every_object_after_a_rotation_and_after_a_mistaken_delete() {
     let node = Node::running();
     let (client, mut minio) = (node.root_client(), Minio::configured());

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::{Kes, assert_serves_the_vectors, files_in, report, vector_entry};
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn every_page_of_secrets_is_moved() {
     let port = Port::reserve();
     let (url, mut moto) = (format!("http://{}", port.address()), tool("moto_server"));

@@ -24,6 +24,7 @@ fn write(minio: &Minio, object: &str) {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn a_distributed_minio_keeps_its_endpoint_and_works_on_while_what_is_behind_it_changes() {
     let (kes, mut old, mut new) = sides();
     let (endpoint, mut nodes) = (Balancer::before(old.address()), Minio::cluster::<4>());
@@ -65,6 +66,7 @@ fn a_distributed_minio_keeps_its_endpoint_and_works_on_while_what_is_behind_it_c
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn minio_keeps_reading_across_a_move_and_on_the_way_back() {
     let (kes, mut old, mut new) = sides();
 

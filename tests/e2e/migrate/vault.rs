@@ -50,6 +50,7 @@ fn assert_moves_the_vectors(kes: &Kes) {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn from_kv_v1_over_mutual_tls() {
     let pki = std::sync::Arc::new(Pki::create());
     let (vault, client) = (with_the_vectors(Vault::with_tls(pki.clone())), pki.client());
@@ -58,6 +59,7 @@ fn from_kv_v1_over_mutual_tls() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn from_kv_v2_with_transit_wrapped_and_plain_entries() {
     let vault = Vault::running();
     vault.mount("other", "kv-v2");
@@ -93,6 +95,7 @@ fn from_kv_v2_with_transit_wrapped_and_plain_entries() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn faults_in_vault_are_named() {
     let vault = Vault::running();
     vault.mount("kv", "kv");
@@ -122,6 +125,7 @@ fn faults_in_vault_are_named() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn the_variables_fill_in_what_the_file_leaves_out() {
     let vault = with_the_vectors(Vault::with_tls(Pki::create().into()));
     let (kes, other) = (kes(&vault, json!({})), Pki::create());
@@ -148,6 +152,7 @@ fn the_variables_fill_in_what_the_file_leaves_out() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn a_rate_limit_only_slows_the_move_and_a_missing_right_is_named() {
     let vault = with_the_vectors(Vault::running());
     let kes = kes(&vault, json!({"approle": approle(&vault, 0)}));
@@ -191,6 +196,7 @@ fn a_listing_that_is_cut_short_is_read_to_its_end() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn a_token_that_runs_out_is_replaced() {
     let vault = with_the_vectors(Vault::running());
     // The listing takes one use, which leaves too few for the twelve keys.
@@ -200,6 +206,7 @@ fn a_token_that_runs_out_is_replaced() {
 
 /// Vault's JWT method takes the same login as its Kubernetes one, and needs no cluster.
 #[test]
+#[ignore = "needs conda-forge"]
 fn a_kubernetes_login_reads_its_token_from_a_file() {
     let (vault, issuer) =
         (with_the_vectors(Vault::running()), SigningKey::from_slice(&[7; 32]).unwrap());

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::{Custodians, back_up};
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn a_standby_seals_to_new_custodians_and_a_recovery_sets_up_its_own() {
     let (mut node, nss) = (Node::configured(), NssToken::create());
     node.set("hsm.standby", json!([nss.section()]));

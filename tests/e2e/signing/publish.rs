@@ -65,6 +65,7 @@ fn a_link_in_the_store_does_not_lead_a_publisher_to_overwrite_its_own_files() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn bundles_are_published_to_minio() {
     let (mut fleet, minio) = (Fleet::create(), Minio::running());
     fleet.use_minio(&minio);

@@ -30,6 +30,7 @@ fn token_signers_rotate_with_no_failed_request() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn vault_signers_rotate_with_no_failed_request_and_bundles_in_minio() {
     let (mut office, minio) = (Office::open(), Minio::running());
     office.fleet.use_minio(&minio);

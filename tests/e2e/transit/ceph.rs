@@ -83,6 +83,7 @@ fn configure(site: &Site, monitor: &Port, gateway: &Port) {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn cephs_gateway_encrypts_objects() {
     let (site, monitor, gateway) = (Site::running(), Port::reserve(), Port::reserve());
     configure(&site, &monitor, &gateway);

@@ -8,6 +8,7 @@ use super::site::{SealedVault, Site};
 use super::*;
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn the_vault_command() {
     let site = Site::running();
     assert_mentions(&site.vault("status").succeeds(), &["Sealed", "false"]);
@@ -26,6 +27,7 @@ fn the_vault_command() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn a_vault_unseals_itself_across_a_rotation_and_restarts() {
     let mut site = Site::running();
     let vault = SealedVault::configured(&site, &site.block("seal \"transit\""));
@@ -47,6 +49,7 @@ fn a_vault_unseals_itself_across_a_rotation_and_restarts() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn sops() {
     let site = Site::running();
     site.write("secrets.yaml", "password: hunter2\n");
@@ -61,6 +64,7 @@ fn sops() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn opentofu_encrypts_its_state() {
     let site = Site::running();
     site.write(
@@ -84,6 +88,7 @@ fn hvac() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn seaweedfs_encrypts_objects() {
     let (site, ports) = (Site::running(), [(); 8].map(|()| Port::reserve()));
     let mut config: Value = serde_json::from_str(&site.block("\"openbao\",")).unwrap();

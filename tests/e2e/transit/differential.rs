@@ -20,6 +20,7 @@ struct Side<'a> {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn vault_and_kesbox_answer_alike() {
     let (vault, node) = (Vault::running(), Node::running());
     vault.mount("transit", "transit");

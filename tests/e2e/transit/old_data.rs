@@ -8,6 +8,7 @@ use super::site::{SealedVault, Site};
 use super::*;
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn a_sealed_vault_a_sops_file_and_a_tofu_state_outlive_their_vault() {
     let site = Site::without_keys();
     let old = Vault::with_tls(site.node.pki.clone());

@@ -43,7 +43,7 @@ pub use rsyslog::Rsyslog;
 pub use signer::Signer;
 pub use small_disk::SmallDisk;
 pub use token::Token;
-pub use tools::{build_folder, kesbox, manual_block, repository, tool};
+pub use tools::{build_folder, harness_user, kesbox, manual_block, repository, tool};
 pub use vault::Vault;
 pub use wait::{PATIENCE, eventually, eventually_some};
 pub use web::WebServer;

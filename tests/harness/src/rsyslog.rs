@@ -45,7 +45,7 @@ impl Rsyslog {
 
     pub fn start(&mut self) -> &mut Self {
         let mut command = tool("rsyslogd");
-        let modules = Path::new(command.get_program()).with_file_name("../rsyslog/modules");
+        let modules = Path::new(command.get_program()).with_file_name("../rsyslog-modules");
         command.args(["-n", "-iNONE", "-M"]).arg(modules);
         let daemon = self
             .daemon

@@ -4,15 +4,45 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// A command for a program that `tests/install-tools.sh` installs.
+/// Set for a program that a test starts, if that test may not use conda-forge's programs.
+const UNMARKED: &str = "KESBOX_TEST_IS_UNMARKED";
+
+/// A command for a program that `make test-tools` or `make conda-tools` installs.
 pub fn tool(name: &str) -> Command {
-    let installed = env::home_dir().map(|home| home.join(".cache/kesbox/tools/bin"));
+    let cache = env::home_dir().unwrap().join(".cache/kesbox");
+    let mut conda_lines = include_str!("../../conda-programs.txt").lines();
+    if conda_lines.any(|line| line.split(' ').next() == Some(name)) {
+        assert!(
+            !is_unmarked_test(),
+            "{name} comes from conda-forge, which `make test` does without. Mark this test \
+             #[ignore = \"needs conda-forge\"], and run it with `-- --ignored` or `make test-conda`"
+        );
+        // Callers find a program's libraries beside it, so the link is followed.
+        let program = cache.join("conda/bin").join(name).canonicalize();
+        return isolated(
+            &program.unwrap_or_else(|_| panic!("{name} is not installed; run make conda-tools")),
+        );
+    }
     let search_path = env::var_os("PATH").unwrap_or_default();
-    let program = (installed.into_iter().chain(env::split_paths(&search_path)))
+    let program = ([cache.join("tools/bin")].into_iter().chain(env::split_paths(&search_path)))
         .map(|folder| folder.join(name))
         .find(|program| program.is_file())
-        .unwrap_or_else(|| panic!("{name} is not installed; run tests/install-tools.sh"));
+        .unwrap_or_else(|| panic!("{name} is not installed; run make test-tools"));
     isolated(&program)
+}
+
+/// A command for a program that itself calls [`tool`], and is held to what this test may use.
+pub fn harness_user(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.envs(is_unmarked_test().then_some((UNMARKED, "1")));
+    command
+}
+
+/// Marked tests run only when ignored ones are asked for. Cargo keeps test programs in `deps`.
+fn is_unmarked_test() -> bool {
+    let is_test = env::current_exe().unwrap().parent().unwrap().ends_with("deps");
+    let runs_marked = env::args().any(|word| word == "--ignored" || word == "--include-ignored");
+    (is_test && !runs_marked) || env::var_os(UNMARKED).is_some()
 }
 
 /// A command for the `kesbox` that was built with the running test or benchmark.
@@ -54,4 +84,24 @@ fn isolated(program: &Path) -> Command {
         command.envs(env::var_os(name).map(|value| (name, value)));
     }
     command
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unmarked_test_is_refused_a_program_from_conda_forge_and_told_the_mark() {
+        // In a run of its own, since this one may have asked for marked tests too.
+        let mut unmarked = Command::new(env::current_exe().unwrap());
+        unmarked.args(["--ignored", "a_marked_test_gets"]).env(UNMARKED, "1");
+        let printed = String::from_utf8(unmarked.output().unwrap().stdout).unwrap();
+        assert!(printed.contains("Mark this test #[ignore"), "{printed}");
+    }
+
+    #[test]
+    #[ignore = "needs conda-forge"]
+    fn a_marked_test_gets_a_program_from_conda_forge() {
+        assert!(tool("minio").arg("--version").output().unwrap().status.success());
+    }
 }

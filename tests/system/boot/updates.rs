@@ -24,6 +24,7 @@ fn try_out(site: &Site, files: &Path) {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn minio_keeps_its_objects_through_a_power_cut_bad_settings_and_updates() {
     let good = image(2, &[]).join("update");
     let is_killed = format!("{NEVER_REPORTS}TimeoutStartSec=45\n");

@@ -69,6 +69,7 @@ fn kes_on_vault(site: &Site) -> Vault {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn two_appliances_share_their_keys_settings_and_orders() {
     let first = Member::new("kms-1", Container::appliance());
     let (mut site, etcd) = (Site::for_container(first.notice.clone()), Etcd::cluster(1));

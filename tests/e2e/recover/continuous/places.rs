@@ -99,6 +99,7 @@ fn a_store_of_format_1_must_be_upgraded_first() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn a_bucket_on_minio_holds_the_copy_through_an_outage() {
     let (mut minio, mut old) = (Minio::running(), Node::configured());
     minio.make_bucket("safe");
@@ -124,6 +125,7 @@ fn a_bucket_on_minio_holds_the_copy_through_an_outage() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
 fn a_minio_that_takes_its_keys_from_this_server_is_refused() {
     let (mut minio, mut node) = (Minio::configured(), Node::running());
     node.root_client().create_key("minio-key");
