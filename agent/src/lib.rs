@@ -8,6 +8,7 @@ mod dev;
 pub mod kms;
 pub mod migrate;
 mod server;
+pub mod setup;
 pub mod signing;
 pub mod vault;
 mod worker_units;

@@ -24,6 +24,7 @@ mod protocol;
 mod recover;
 mod reload;
 mod secrets;
+mod setup;
 mod signing;
 mod storage_faults;
 mod transit;

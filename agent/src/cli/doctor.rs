@@ -46,6 +46,10 @@ enum Finding {
 use Finding::{Good, Warning};
 
 impl Args {
+    pub(super) fn of(config: PathBuf) -> Self {
+        Self { config, overrides: Overrides::default(), json: false }
+    }
+
     pub fn run(self) -> Result<()> {
         let config = Config::load(&self.config)?.overridden(&self.overrides);
         let checks: [(&str, Check); 6] = [

@@ -22,6 +22,7 @@ pub mod output;
 mod policy;
 pub mod recover;
 mod server;
+mod setup;
 mod signer;
 mod status;
 pub mod store;
@@ -53,6 +54,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Set up a node for production, or add an application to it
+    Setup(Box<setup::Args>),
     /// Create the wrapping key and the key store, or join a store
     Init(init::Args),
     /// Check a set-up before it starts
@@ -125,6 +128,7 @@ pub fn run() -> ExitCode {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Setup(command) => command.run(),
             Self::Init(command) => command.run(),
             Self::Doctor(command) => command.run(),
             Self::Server(command) => command.run(),

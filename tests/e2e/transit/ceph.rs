@@ -85,7 +85,7 @@ fn configure(site: &Site, monitor: &Port, gateway: &Port) {
 #[test]
 #[ignore = "needs conda-forge"]
 fn cephs_gateway_encrypts_objects() {
-    let (site, monitor, gateway) = (Site::running(), Port::reserve(), Port::reserve());
+    let (site, monitor, gateway) = (Site::under_template("ceph"), Port::reserve(), Port::reserve());
     configure(&site, &monitor, &gateway);
     let ceph = |line: &str| {
         let (program, args) = line.split_once(' ').unwrap();

@@ -29,7 +29,7 @@ fn the_vault_command() {
 #[test]
 #[ignore = "needs conda-forge"]
 fn a_vault_unseals_itself_across_a_rotation_and_restarts() {
-    let mut site = Site::running();
+    let mut site = Site::under_template("vault");
     let vault = SealedVault::configured(&site, &site.block("seal \"transit\""));
     let first = vault.start(&site, "");
     vault.init(&site);
@@ -51,7 +51,7 @@ fn a_vault_unseals_itself_across_a_rotation_and_restarts() {
 #[test]
 #[ignore = "needs conda-forge"]
 fn sops() {
-    let site = Site::running();
+    let site = Site::under_template("sops");
     site.write("secrets.yaml", "password: hunter2\n");
     let commands = site.block("sops encrypt").replace("$VAULT_ADDR", &site.node.url());
     let [encrypt, decrypt] =
@@ -66,7 +66,7 @@ fn sops() {
 #[test]
 #[ignore = "needs conda-forge"]
 fn opentofu_encrypts_its_state() {
-    let site = Site::running();
+    let site = Site::under_template("opentofu");
     site.write(
         "main.tf",
         site.block("key_provider") + "output \"secret\" { value = \"hunter2\" }\n",
@@ -90,7 +90,7 @@ fn hvac() {
 #[test]
 #[ignore = "needs conda-forge"]
 fn seaweedfs_encrypts_objects() {
-    let (site, ports) = (Site::running(), [(); 8].map(|()| Port::reserve()));
+    let (site, ports) = (Site::under_template("seaweedfs"), [(); 8].map(|()| Port::reserve()));
     let mut config: Value = serde_json::from_str(&site.block("\"openbao\",")).unwrap();
     let credentials = [json!({"accessKey": "AKIDDUMMY", "secretKey": "dummysecret"})];
     config["identities"] = json!([{"name": "t", "credentials": credentials, "actions": ["Admin"]}]);

@@ -20,11 +20,23 @@ impl Site {
         site
     }
 
+    /// The application has only the rules that `kesbox setup add` gives that kind of client.
+    pub fn under_template(name: &str) -> Self {
+        let rules = crate::setup::rules_of(name, "app");
+        let site = Self::allowing(&Vec::from_iter(rules.iter().map(String::as_str)));
+        site.node.root_client().create_key("app-key");
+        site
+    }
+
     pub fn without_keys() -> Self {
+        Self::allowing(&["/v1/key/*", "/v1/key/rotate/*"])
+    }
+
+    fn allowing(rules: &[&str]) -> Self {
         let mut node = Node::configured();
         // OpenSSL 3.0, and so Python, cannot read the usual Ed25519 key file.
         let app = node.pki.issue(rcgen::KeyPair::generate().unwrap(), |_| {});
-        node.policy("app", &["/v1/key/*", "/v1/key/rotate/*"], &[], &[&app]);
+        node.policy("app", rules, &[], &[&app]);
         node.init().start();
         for (name, from) in [
             ("ca.crt", &node.pki.ca_file()),
@@ -66,7 +78,7 @@ impl Site {
     }
 
     pub fn rotate(&self) {
-        data(&self.node.client(&self.app), "keys/app-key/rotate", Value::Null);
+        data(&self.node.root_client(), "keys/app-key/rotate", Value::Null);
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {

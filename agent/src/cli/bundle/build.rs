@@ -41,7 +41,7 @@ impl Build {
             check(&candidate, path)?;
         }
         if let Some(path) = &self.out {
-            write(&candidate, path)?;
+            write_unsigned(&candidate, path)?;
         }
         print_line(candidate.digest())
     }
@@ -65,7 +65,7 @@ fn check(built: &Candidate, path: &Path) -> Result<()> {
 }
 
 /// Building again must not throw away signatures that still hold.
-fn write(candidate: &Candidate, path: &Path) -> Result<()> {
+pub fn write_unsigned(candidate: &Candidate, path: &Path) -> Result<()> {
     let is_signed_already = path.is_file()
         && read_bundle(path).is_ok_and(|present| {
             present.digest() == candidate.digest()

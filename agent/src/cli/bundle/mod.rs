@@ -10,6 +10,8 @@ mod verify;
 
 use anyhow::Result;
 
+pub(super) use self::build::write_unsigned;
+
 #[derive(clap::Subcommand)]
 pub enum BundleCommand {
     /// Turn a folder of policy sources into an unsigned bundle, and print its digest

@@ -13,7 +13,7 @@ use self::copy::CopyArgs;
 pub use self::custodians::CustodianArgs;
 use self::custodians::ReplaceArgs;
 use self::shares::NewKeyArgs;
-pub use self::shares::{FILE_LIMIT, Occasion, OwnShare, ReleaseArgs, ShareArgs};
+pub use self::shares::{FILE_LIMIT, Occasion, OwnShare, ReleaseArgs, ShareArgs, read_public_key};
 use super::interruption;
 use super::output::{date, print_line};
 use super::terminal::Terminal;

@@ -58,6 +58,10 @@ pub enum Occasion<'a> {
 }
 
 impl ShareArgs {
+    pub fn new(files: Vec<PathBuf>, identity: PathBuf) -> Self {
+        Self { files, identities: vec![identity] }
+    }
+
     pub fn combine(&self, info: &RecoveryInfo) -> Result<RecoveryKey> {
         ensure!(
             !self.files.is_empty() && !self.identities.is_empty(),
@@ -142,7 +146,7 @@ impl Occasion<'_> {
 }
 
 /// Errors never repeat the argument itself, which could be a private key given by mistake.
-pub(super) fn read_public_key(key_or_file: &str) -> Result<Custodian> {
+pub fn read_public_key(key_or_file: &str) -> Result<Custodian> {
     let path = Path::new(key_or_file);
     if !path.exists() {
         return key_or_file.parse().context("neither a file nor a public key");

@@ -8,6 +8,8 @@ mod trust;
 
 use anyhow::Result;
 
+pub(super) use self::trust::print_trust;
+
 #[derive(clap::Subcommand)]
 pub enum SignerCommand {
     /// Make a signing key in your token or in Vault, and a signer file that describes it

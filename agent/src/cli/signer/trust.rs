@@ -55,7 +55,7 @@ impl Show {
     }
 }
 
-pub(super) fn print_trust(trust: &Trust) -> Result<()> {
+pub fn print_trust(trust: &Trust) -> Result<()> {
     let signers = &trust.file().trusted_signers;
     print_keys(signers)?;
     for role in Role::BOTH {

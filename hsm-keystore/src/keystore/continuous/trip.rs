@@ -29,6 +29,12 @@ pub struct Passenger {
 }
 
 impl Keystore {
+    /// Writes the continuous copy now, which a server would otherwise do at its start.
+    pub async fn begin_copy(&self) -> Result<()> {
+        self.inner.sync().await?;
+        self.inner.travel(0, Vec::new()).await
+    }
+
     /// Brings the continuous copy up to the store's last write, if this node writes to one.
     pub async fn follow_copy(&self) -> Result<()> {
         let inner = &self.inner;

@@ -1,0 +1,58 @@
+//! `kesbox setup add`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use super::{PUBLISH, build_bundle, say_how_to_sign};
+use crate::cli::output::{print_line, print_rows};
+use crate::setup::{Folder, NewClient, is_scaffolded};
+
+#[derive(clap::Args)]
+pub struct Add {
+    /// The name of the new policy. An application's keys are those that begin with NAME-
+    name: String,
+
+    /// A file in sources/templates: app, minio, kubernetes, vault, sops, opentofu, seaweedfs or
+    /// ceph, or for a person admin, on-call or auditor
+    #[arg(long = "as", value_name = "TEMPLATE")]
+    template: String,
+
+    /// The client's own certificate [default: make a key and a certificate]
+    #[arg(long, value_name = "FILE")]
+    cert: Option<PathBuf>,
+
+    /// The primary signer who will sign this change [default: as for the last]
+    #[arg(long)]
+    author: Option<String>,
+
+    /// What the change answers to [default: add NAME]
+    #[arg(long)]
+    ticket: Option<String>,
+}
+
+impl Add {
+    pub fn run(self, folder: &Folder) -> Result<()> {
+        let path = folder.path().display();
+        ensure!(is_scaffolded(folder)?, "{path} has no node; run `kesbox setup` first");
+        let client = NewClient {
+            name: &self.name,
+            template: &self.template,
+            certificate: self.cert.as_deref(),
+            author: self.author.as_deref(),
+            ticket: &self.ticket.unwrap_or_else(|| format!("add {}", self.name)),
+        };
+        let added = client.add(folder)?;
+        let digest = build_bundle(folder)?;
+
+        let mut rows = vec![("Identity", added.identity.to_string())];
+        rows.extend(added.key.map(|key| ("Master key", key)));
+        let files =
+            ["Private key", "Certificate"].into_iter().zip(added.made.into_iter().flatten());
+        let files = files.chain([("Server's CA", folder.file(Folder::SERVER_CERT))]);
+        rows.extend(files.map(|(label, path)| (label, path.display().to_string())));
+        print_rows(&rows)?;
+        say_how_to_sign(folder, &digest)?;
+        print_line(format_args!("\nThen put the signed bundle back, and run there:\n  {PUBLISH}"))
+    }
+}

@@ -1,0 +1,47 @@
+//! The key store with its shares and its continuous copy, and the key for the rehearsal.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use kesbox_jobs::{Output, Session, init};
+use kesbox_keystore::recovery::Custodian;
+
+use super::fresh::{self, Readers};
+use super::{Folder, Plan};
+use crate::files::{self, Access};
+
+/// Does nothing the second time, even if the store has gone: a new one would hide the loss.
+pub fn create_store(folder: &Folder, plan: &Plan, out: &dyn Output) -> Result<()> {
+    if folder.is_rehearsed()? || folder.has(Folder::ONCE_PUBLIC)? {
+        return Ok(());
+    }
+    let config = folder.file(Folder::CONFIG);
+    let create = || {
+        let session = Session::new(&config)?;
+        if !session.has_joined()? {
+            init::create(&session, Some(&plan.appointment(folder)?), out)?;
+        }
+        session.block_on(session.keystore()?.begin_copy())?;
+        writeln!(out, "The continuous copy has begun.")
+    };
+    folder.as_server(create).with_context(|| {
+        format!("run `kesbox setup` again once this is mended, in {} if need be", config.display())
+    })?;
+
+    // Nothing can have been released to a key whose public half was never written.
+    let (private, public) = Custodian::generate();
+    files::create_private_folder(&folder.file(Folder::HANDOVER))?;
+    files::write(&folder.file(Folder::ONCE_KEY), private.as_bytes(), Access::Owner)?;
+    fresh::create(&folder.file(Folder::ONCE_PUBLIC), &format!("{public}\n"), Readers::Everyone)
+}
+
+/// Destroys the rehearsal's key, which with the released shares would open every master key.
+pub fn end_rehearsal(folder: &Folder) -> Result<()> {
+    fresh::create(&folder.file(Folder::REHEARSED), "", Readers::Everyone)?;
+    for path in [Folder::ONCE_KEY, Folder::ONCE_PUBLIC].map(|name| folder.file(name)) {
+        if path.try_exists()? {
+            fs::remove_file(&path).with_context(|| format!("cannot delete {}", path.display()))?;
+        }
+    }
+    Ok(())
+}
