@@ -3,7 +3,7 @@
 export KESBOX_COMMIT := $(shell git rev-parse HEAD 2>/dev/null)
 CONDA := $(HOME)/.cache/kesbox/conda/bin
 
-.PHONY: build run lint test test-conda fuzz bench build-tools test-tools conda-tools
+.PHONY: container build run lint test test-conda fuzz bench build-tools test-tools conda-tools container-tools
 
 # With --workspace, the libraries have the features that the tests and the benchmark use.
 build: build-tools
@@ -48,5 +48,13 @@ conda-tools: test-tools
 	tests/install-ceph.sh
 
 test-system test-image test-image-quick: conda-tools
+test-system: container-tools
+
+container-tools:
+	scripts/apt-install.sh runc umoci
 
 -include image/*.mk
+
+# After image.mk, which says which binary to pack.
+container: $(binary)
+	packaging/build-container.sh $(KESBOX_BINARY) target/container

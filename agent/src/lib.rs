@@ -11,6 +11,7 @@ mod server;
 pub mod setup;
 pub mod signing;
 pub mod vault;
+mod worker_listener;
 mod worker_units;
 
 pub use kesbox_audit as audit;

@@ -4,6 +4,7 @@ mod artifacts;
 mod audit;
 mod bundles;
 mod certificates;
+mod chart;
 mod cli;
 mod config_files;
 mod dev;

@@ -3,6 +3,7 @@
 mod appliance;
 mod boot;
 mod callers;
+mod chart;
 mod contents;
 mod package;
 mod remote;

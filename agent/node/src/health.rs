@@ -29,6 +29,15 @@ impl Node {
         fault.map_or(Ok(()), |why| Err(Failure::NoRules(Some(anyhow!(why)))))
     }
 
+    /// Passes through an outage of the HSM or the store, for as long as cached keys are served.
+    pub(crate) async fn warm_readiness(&self) -> Result<()> {
+        let is_serving = !self.stopping.is_cancelled()
+            && self.audit.is_writable()
+            && !self.lease_left().is_zero()
+            && self.rule_source.not_serving().is_none();
+        if is_serving { Ok(()) } else { self.readiness().await }
+    }
+
     /// What keeps the node from serving in full, going by its latest checks.
     pub(crate) fn known_fault(&self) -> Option<String> {
         let keys = self.keystore.status();

@@ -24,12 +24,18 @@ pub struct Args {
     /// Add this node to a store that exists
     #[arg(long)]
     join: bool,
+    /// With --join: do nothing if this node has joined already, so that every start can run it
+    #[arg(long, conflicts_with_all = ["keys", "no_recovery"])]
+    if_needed: bool,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
         let session = Session::new(&self.config)?;
         match self.join {
+            true if self.if_needed && session.has_joined()? => {
+                return print_line("This node has joined a key store already.");
+            }
             true => {
                 interruption::explain("The store is unchanged. Run this again to join it")?;
                 init::join(&session, &Terminal)?;

@@ -8,7 +8,7 @@ pub mod key_id;
 pub mod messages;
 mod servers;
 mod service;
-mod socket;
+pub(crate) mod socket;
 
 use std::path::Path;
 use std::sync::Arc;

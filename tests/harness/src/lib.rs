@@ -3,7 +3,9 @@
 //! Each part lives in its own temporary folder, listens on loopback and ends when it is dropped.
 //! A part that is missing or does not start panics, so a test can fail but never skip.
 
+mod api_server;
 mod balancer;
+pub mod chart;
 mod client;
 mod etcd;
 mod faulty_hsm;
@@ -26,6 +28,7 @@ pub mod vectors;
 mod wait;
 mod web;
 
+pub use api_server::ApiServer;
 pub use balancer::{Balancer, relay};
 pub use client::{Client, DataKey, Protocol, Reply, b64, unb64};
 pub use etcd::Etcd;

@@ -38,6 +38,12 @@ fn path_item(operation: Operation) -> (String, Value) {
         description["parameters"] =
             json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
     }
+    if operation == Operation::Ready {
+        let meaning = "Pass for as long as cached keys are served";
+        description["parameters"] = json!([
+            {"name": "warm", "in": "query", "description": meaning, "schema": {"type": "boolean"}}
+        ]);
+    }
     (path, json!({route.method.as_str().to_lowercase(): description}))
 }
 

@@ -94,6 +94,10 @@ impl Pass<'_, op::Ready> {
     pub async fn readiness(self) -> Result<()> {
         self.node().readiness().await
     }
+
+    pub async fn warm_readiness(self) -> Result<()> {
+        self.node().warm_readiness().await
+    }
 }
 
 impl Pass<'_, op::NodeStatus> {

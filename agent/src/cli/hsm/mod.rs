@@ -28,7 +28,7 @@ enum Command {
     Remove(ConfigArg),
     /// Move every key to the wrapping key in `hsm.next`, while serving
     Rewrap(rewrap::Args),
-    /// Serve one PKCS#11 token on the socket on standard input (started by kesbox or systemd)
+    /// Serve one PKCS#11 token on the socket on standard input, or on one that it listens on
     Worker(worker::Args),
     /// Write the units of each further worker in /etc/kesbox-hsm (run by systemd, as a generator)
     #[command(hide = true)]

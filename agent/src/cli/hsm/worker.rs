@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use kesbox_keystore::hsm::worker::{self, WorkerPaths};
 
+use crate::worker_listener;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The PKCS#11 module: a path, or a name in the system's usual module folders
@@ -12,11 +14,18 @@ pub struct Args {
     pin_file: PathBuf,
     /// A folder that outlives restarts, where login attempts are recorded
     state_dir: PathBuf,
+    /// Listen here, for this user alone, and start a worker for each connection
+    #[arg(long, value_name = "SOCKET")]
+    listen: Option<PathBuf>,
 }
 
 impl Args {
     pub fn run(self) -> anyhow::Result<()> {
-        let Self { module, pin_file, state_dir } = self;
-        match worker::run(WorkerPaths { module, pin_file, state_dir })? {}
+        let Self { module, pin_file, state_dir, listen } = self;
+        let paths = WorkerPaths { module, pin_file, state_dir };
+        match listen {
+            Some(socket) => worker_listener::run(&socket, &paths),
+            None => match worker::run(paths)? {},
+        }
     }
 }

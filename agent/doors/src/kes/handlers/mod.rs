@@ -71,7 +71,7 @@ async fn handle_seldom(allowed: Allowed<'_>, call: &mut Call<'_>) -> Result {
         ErrorLog(pass) => Ok(logs::console(call, pass.follow()?)),
         Version(_) => Ok(service::version()),
         Api(pass) => Ok(service::api(&pass.settings())),
-        Ready(pass) => service::ready(pass).await,
+        Ready(pass) => service::ready(pass, call).await,
         Status(pass) => Ok(service::status(pass).await),
         NodeStatus(pass) => Ok(service::node_status(pass).await),
         Metrics(pass) => Ok(metrics::for_kes(&pass.vitals())),

@@ -7,6 +7,7 @@ use kesbox_node::gate::{Pass, op};
 use kesbox_node::routes::route;
 use kesbox_policy::Operation;
 
+use crate::kes::call::Call;
 use crate::kes::error::{ApiError, Result};
 use crate::kes::metrics::Process;
 use crate::kes::reply;
@@ -31,8 +32,11 @@ pub(super) fn api(settings: &ApiSettings) -> Response {
     reply::json(&routes.as_slice())
 }
 
-pub(super) async fn ready(pass: Pass<'_, op::Ready>) -> Result {
-    pass.readiness().await?;
+pub(super) async fn ready(pass: Pass<'_, op::Ready>, call: &mut Call<'_>) -> Result {
+    match call.head.uri.query() {
+        Some("warm=true") => pass.warm_readiness().await?,
+        _ => pass.readiness().await?,
+    }
     Ok(reply::empty())
 }
 
