@@ -13,6 +13,8 @@ use crate::files::{self, MIB};
 /// Each folder in it that has a `secrets/pin` stands for one more worker.
 const SETTINGS: &str = "etc/kesbox-hsm";
 const TEMPLATES: &str = "usr/lib/systemd/system";
+/// The first would hide its variables from an appliance's signers, and the second has units already.
+const RESERVED: [&str; 2] = ["secrets", "next"];
 
 /// Writes the units that `units` lacks, for the system under `root`. Returns their sockets.
 pub fn write(root: &Path, units: &Path) -> Result<Vec<String>> {
@@ -31,7 +33,10 @@ pub fn write(root: &Path, units: &Path) -> Result<Vec<String>> {
             continue;
         }
         if !is_worker_name(&name) {
-            tracing::error!("{:?} gets no worker; name it with a-z, 0-9 and -", entry.path());
+            tracing::error!(
+                "{:?} gets no worker; name it with a-z, 0-9 and -, and not {RESERVED:?}",
+                entry.path()
+            );
             continue;
         }
         let service = template("@.service")?.replace("/etc/%p/", &format!("/{SETTINGS}/{name}/"));
@@ -54,7 +59,9 @@ pub fn write(root: &Path, units: &Path) -> Result<Vec<String>> {
 
 /// It goes into unit files, and into the path of a socket.
 fn is_worker_name(name: &str) -> bool {
-    name.len() <= 64 && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    !RESERVED.contains(&name)
+        && name.len() <= 64
+        && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
 
 #[cfg(test)]
@@ -77,9 +84,14 @@ mod tests {
             format!("{TEMPLATES}/kesbox-hsm@.service"),
             include_str!("../../systemd/kesbox-hsm@.service"),
         );
-        for file in
-            ["secrets/pin", "spare/secrets/pin", "vendor/client.conf", "a\nUser=root/secrets/pin"]
-        {
+        for file in [
+            "secrets/pin",
+            "spare/secrets/pin",
+            "vendor/client.conf",
+            "a\nUser=root/secrets/pin",
+            "secrets/secrets/pin",
+            "next/secrets/pin",
+        ] {
             put(format!("{SETTINGS}/{file}"), "");
         }
         assert_eq!(write(root.path(), units.path()).unwrap(), ["kesbox-hsm-spare.socket"]);

@@ -26,6 +26,7 @@ pub(super) fn check(path: &str, content: &[u8]) -> Result<()> {
     match own.split_once('/') {
         Some(("secrets", "environment")) => check_variables(path, text()?, SECRET_PREFIX),
         Some(("hsm" | "hsm-next", file)) if file.rsplit('/').next() == Some("worker.env") => {
+            ensure!(!is_secret(path), "{path}: signers must be able to read a worker's variables");
             check_variables(path, text()?, "")
         }
         Some(("network", name)) => {

@@ -67,6 +67,21 @@ fn secrets_travel_sealed_and_stay_when_left_out() {
 }
 
 #[test]
+fn a_worker_that_is_left_out_takes_its_secrets_with_it() {
+    let (trust, key) = (trust(), SealingKey::generate());
+    let take = |paths: &[&str], current| {
+        let files = Vec::from_iter(paths.iter().map(|path| (*path, "A=b")));
+        let bundle = pack(&folder(&trust, &files).unwrap(), &[&key]).unwrap();
+        Settings::of_bundle(&bundle, "a", &key, current).unwrap()
+    };
+    let staying = ["hsm/one-more/secrets/pin", "hsm/secrets/pin", "hsm/vendor/secrets/key"];
+    let workers = ["hsm/one/secrets/pin", "hsm/one/worker.env", "hsm/one-more/worker.env"];
+    let first = take(&[staying, workers].concat(), None);
+    let second = take(&["nodes/a/hsm/one-more/worker.env"], Some(&first));
+    assert_eq!(Vec::from_iter(second.content.files.keys().filter(|it| is_secret(it))), staying);
+}
+
+#[test]
 fn files_as_editors_leave_them_give_the_same_digest() {
     let trust = trust();
     let saved = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
@@ -88,6 +103,7 @@ fn mistakes_are_named_before_anyone_signs() {
         ("nodes/a/trust.json", &trust, "a fleet has only one trust.json"),
         ("network/eth0.conf", "", "only systemd-networkd's"),
         ("secrets/environment", "# S3\nexport KEY=x", "line 2: write SECRET_NAME=value"),
+        ("hsm/secrets/worker.env", "A=b", "signers must be able to read"),
         (TRUST, "{}", TRUST),
         (SHEET, &sheet.replace("clients", "client"), "line 5"),
         (SHEET, &sheet.replace(&"ab".repeat(32), ""), "`operators` is empty"),
