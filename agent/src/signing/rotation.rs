@@ -94,24 +94,26 @@ impl Retirement {
         Ok(())
     }
 
-    /// Disables the versions where they are kept, and takes them off the signer file.
+    /// Disables the versions where they are kept, and takes them off the signer file. Returns false
+    /// if none is there, as after they have been destroyed with a vendor's tool.
     pub fn disable(
         &self,
         signer: &mut SignerFile,
         pin: impl FnOnce() -> Result<Pin>,
-    ) -> Result<()> {
-        let (version, known) = match (self.kept, self.versions.last_key_value()) {
-            (None, Some((version, known))) => (*version, known),
-            _ => current_key(&self.remaining, &self.name)?,
-        };
+    ) -> Result<bool> {
         let keys = signer.open(pin)?;
-        require_key(&*keys, &self.name, version, known)?;
-        match self.kept {
-            Some(kept) => keys.disable_below(kept)?,
-            None => keys.disable_all()?,
+        let witness = match self.kept {
+            Some(_) => Some(current_key(&self.remaining, &self.name)?),
+            None => (keys.newest_version()?)
+                .and_then(|newest| self.versions.range(..=newest).next_back())
+                .map(|(version, known)| (*version, known)),
+        };
+        if let Some((version, known)) = witness {
+            require_key(&*keys, &self.name, version, known)?;
+            self.kept.map_or_else(|| keys.disable_all(), |kept| keys.disable_below(kept))?;
         }
         signer.signer.key_versions.retain(|version, _| !self.versions.contains_key(version));
-        Ok(())
+        Ok(witness.is_some())
     }
 
     fn covers(&self, signature: &Signature) -> bool {

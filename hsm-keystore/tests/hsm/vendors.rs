@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kesbox_harness::{Call, Gcm, NssToken, Token};
+use kesbox_harness::{Call, Fault, Gcm, NssToken, Token};
 use kesbox_keystore::hsm::{HsmError, Mechanism, Worker};
 
 use crate::rig::{Rig, SECRET, assert_says, check_until};
@@ -94,6 +94,14 @@ async fn a_token_that_cannot_be_described_is_not_called_absent() {
     let (rig, faults) = Rig::faulty();
     faults.change(|faults| faults.odd_clock = true);
     assert_says(rig.start().check().await, "cannot be read");
+}
+
+#[tokio::test]
+async fn a_module_that_refuses_to_start_points_to_its_own_configuration() {
+    const ARGUMENTS_BAD: Fault = Fault::Code(7);
+    let (rig, faults) = Rig::faulty();
+    faults.fail_only(Call::Initialize, ARGUMENTS_BAD);
+    assert_says(rig.start().capabilities().await, "its own configuration and variables");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kesbox_harness::{Fleet, Run, Signer};
+use kesbox_harness::{FaultyHsm, Fleet, Run, Signer, Token};
 use kesbox_policy::Role;
 
 use super::*;
@@ -175,4 +175,31 @@ fn a_colleagues_signatures_are_taken_over_only_when_asked_and_within_the_role() 
     refuses(fleet.retire(&fleet.primary).arg("--all"), "retired already");
     verify(&fleet, &fleet.stored(&bundle)).succeeds();
     refuses(&mut verify(&fleet, &bundle.file), "unknown signer");
+}
+
+#[test]
+fn a_key_that_cannot_be_disabled_is_retired_once_it_has_been_destroyed() {
+    let (fleet, faults) = (Fleet::create(), FaultyHsm::create());
+    let signer = Signer::with_token("fixed-primary", "holder", "p256");
+    fleet.trust(&signer).succeeds();
+    fleet.rotate(&signer).succeeds();
+    let file = fs::read_to_string(signer.file()).unwrap();
+    let through_faults = file.replace(Token::MODULE, FaultyHsm::module().to_str().unwrap());
+    fs::write(signer.file(), through_faults).unwrap();
+    faults.change(|faults| faults.fixed_attributes = true);
+    let retire = || {
+        let mut command = fleet.command(&["signer", "retire", "--all", "--compromised"]);
+        command.envs([faults.variable()]);
+        signer.equip(command)
+    };
+
+    for label in ["fixed-primary-v2", "fixed-primary-v1"] {
+        refuses(&mut retire(), "still signs; destroy it with the vendor's tool");
+        let mut destroy = signer.tool("pkcs11-tool");
+        destroy.args(["--module", Token::MODULE, "--token-label", "holder", "--login"]);
+        destroy.args(["--pin", "pin-of-holder", "--delete-object", "--type", "privkey"]);
+        destroy.args(["--label", label]).succeeds();
+    }
+    prints(&mut retire(), "none was disabled");
+    refuses(&mut retire(), "retired already");
 }

@@ -34,6 +34,7 @@ static OURS: LazyLock<CK_FUNCTION_LIST> = LazyLock::new(|| CK_FUNCTION_LIST {
     C_Login: Some(login),
     C_FindObjects: Some(find_objects),
     C_FindObjectsInit: Some(find_objects_init),
+    C_SetAttributeValue: Some(set_attribute_value),
     C_GenerateKeyPair: Some(generate_key_pair),
     C_EncryptInit: Some(encrypt_init),
     C_Encrypt: Some(encrypt),
@@ -104,6 +105,18 @@ unsafe extern "C" fn get_session_info(
         (*info).state = CKS_RW_PUBLIC_SESSION;
     }
     code
+}
+
+unsafe extern "C" fn set_attribute_value(
+    session: CK_SESSION_HANDLE,
+    object: CK_OBJECT_HANDLE,
+    template: CK_ATTRIBUTE_PTR,
+    count: CK_ULONG,
+) -> CK_RV {
+    match faults().fixed_attributes {
+        true => CKR_ATTRIBUTE_READ_ONLY,
+        false => REAL.C_SetAttributeValue.unwrap()(session, object, template, count),
+    }
 }
 
 unsafe extern "C" fn find_objects(

@@ -35,6 +35,8 @@ pub struct Faults {
     pub login_per_session: bool,
     /// As openCryptoki does, the token gives its time in a form that PKCS#11 does not have.
     pub odd_clock: bool,
+    /// As on YubiHSM and NetHSM, what a key may do cannot be changed.
+    pub fixed_attributes: bool,
     /// `CKF_` flags added to the token's.
     pub token_flags: u64,
 }

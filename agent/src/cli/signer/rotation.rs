@@ -97,10 +97,16 @@ impl Retire {
         }
         // Untrusting is what protects the nodes, so it does not wait for the token or Vault.
         write_trust(&self.trust, retirement.remaining_trust())?;
-        retirement
+        let is_disabled = retirement
             .disable(&mut signer, || self.pin.read())
             .context("the keys are untrusted now, but not yet disabled; run this command again")?;
         signer.write(file)?;
+        if !is_disabled {
+            print_line(
+                "This token or Vault has none of the keys, so none was disabled. Unless they have \
+                 been destroyed, they still sign wherever they are.\n",
+            )?;
+        }
         Ok(retirement.remaining_trust().clone())
     }
 }
