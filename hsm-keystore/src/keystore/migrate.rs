@@ -18,6 +18,8 @@ pub enum Moved {
     Present,
     /// The material has been deleted or purged here. It is left that way.
     PresentButDeleted,
+    /// The same, but the source has gained versions since, which have not been added.
+    DeletedAndBehind,
     /// The name is live with other material.
     Different,
 }

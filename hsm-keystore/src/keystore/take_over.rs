@@ -108,7 +108,7 @@ impl Keystore {
             (true, false) => Plan::Leave(Moved::PresentButDeleted),
             (false, true) => Plan::Add(missing),
             (false, false) if is_live => Plan::Leave(Moved::Different),
-            (false, false) if is_known => Plan::Leave(Moved::PresentButDeleted),
+            (false, false) if is_known => Plan::Leave(Moved::DeletedAndBehind),
             (false, false) => Plan::Add(missing),
         })
     }

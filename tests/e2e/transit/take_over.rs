@@ -259,9 +259,13 @@ fn a_later_run_adds_what_vault_has_gained_and_undoes_nothing() {
     refused(put(&client, "hmac/k", json!({"input": "", "key_version": 3})), 400, "key_version");
 
     node.cli(&["key", "rm", "k"]).succeeds();
-    ask(&vault, "keys/k/rotate", json!({}));
     assert_eq!(outcome("deleted_since"), json!(["k"]));
+    ask(&vault, "keys/k/rotate", json!({}));
+    let left_behind = report(&vault, &node, &[], 1)["not_moved"]["k"].to_string();
+    assert_mentions(&left_behind, &["restore it"]);
     assert_eq!(client.get("/v1/transit/keys/k").status, 404);
+    node.cli(&["key", "restore", "k"]).succeeds();
+    assert_eq!(outcome("added"), 1);
 }
 
 #[test]
@@ -283,7 +287,7 @@ fn no_other_key_is_planted_under_a_name() {
         ask(&vault, "keys/moved/config", json!({"min_decryption_version": oldest}));
         let refusals = report(&vault, &node, &[], 1)["not_moved"].take();
         for name in ["own", "moved"] {
-            assert_mentions(refusals[name].as_str().unwrap(), &["other key material"]);
+            assert_mentions(refusals[name].as_str().unwrap(), &["other key material", "HMACs"]);
         }
     }
 

@@ -158,10 +158,13 @@ impl Report {
         const DIFFERENT: &str = "kesbox has other key material under this name; to keep both, \
             delete the name in kesbox, migrate again and restore it. KES will not open what kesbox \
             encrypted under that name, so then take KES out of the clients' endpoints at once";
+        const BEHIND: &str = "it was moved before and then deleted in kesbox, and has gained \
+            versions since; restore it and migrate again, or move it with --rename OLD=NEW";
         match outcome {
             Ok(Moved::Added) => self.added += 1,
             Ok(Moved::Present) => self.already_there += 1,
             Ok(Moved::PresentButDeleted) => self.deleted_since.push(name.to_owned()),
+            Ok(Moved::DeletedAndBehind) => self.refuse(name, BEHIND.into()),
             Ok(Moved::Different) => self.refuse(name, DIFFERENT.into()),
             Err(error) => self.refuse(name, error.to_string()),
         }

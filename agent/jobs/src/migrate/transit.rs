@@ -16,7 +16,8 @@ use crate::{Output, Session};
 const BATCH: usize = 100;
 
 const DIFFERENT: &str = "kesbox has other key material under this name; move it with --rename \
-    OLD=NEW or, to keep both under one name, delete that in kesbox, migrate again and restore it";
+    OLD=NEW. If nothing relies on Vault's HMACs, which would change, both can keep the name: \
+    delete it in kesbox, migrate again and restore it";
 
 /// One Transit mount; it displays as its location.
 pub trait TransitSource: Display {
