@@ -16,7 +16,8 @@ pub fn add(session: &Session, out: &dyn Output) -> Result<()> {
     let (mut silent, mut has_added) = (Vec::new(), false);
     for (place, hsm) in session.serving_hsms()?.iter().enumerate() {
         let setting = hsm_setting(place);
-        match session.block_on(prepare_if_new(keystore, hsm)) {
+        let may_be_retired = place == 0 && session.config.next_hsm.is_some();
+        match session.block_on(prepare_if_new(keystore, hsm, may_be_retired)) {
             Ok(false) => {}
             Ok(true) => {
                 let key = hsm.key().to_string();
@@ -74,7 +75,11 @@ pub fn remove(session: &Session, out: &dyn Output) -> Result<()> {
 }
 
 /// Returns false if the HSM has the store's keys already.
-async fn prepare_if_new(keystore: &Keystore, hsm: &Hsm) -> Result<bool, KeyError> {
+async fn prepare_if_new(
+    keystore: &Keystore,
+    hsm: &Hsm,
+    may_be_retired: bool,
+) -> Result<bool, KeyError> {
     match keystore.key_in(hsm).await {
         Ok(Some(_)) => {
             // A token that was given a copy of the wrapping key may have no checkpoint key yet.
@@ -86,6 +91,13 @@ async fn prepare_if_new(keystore: &Keystore, hsm: &Hsm) -> Result<bool, KeyError
         // The second is what a token says that has no such key yet.
         Ok(None) | Err(KeyError::Hsm(HsmError::Misconfigured(_))) => {}
         Err(fault) => return Err(fault),
+    }
+    if may_be_retired {
+        return Err(KeyError::Setup(
+            "its key is not in force and `hsm.next` is set, so a rewrap may have retired it; nothing \
+             has been added. Make `hsm.next` the `hsm` first, once `kesbox hsm rewrap` has succeeded"
+                .into(),
+        ));
     }
     keystore.check_room_for_hsm().await?;
     hsm.create_or_adopt_keys().await?;

@@ -34,6 +34,11 @@ pub fn first_findings(survey: &Survey) -> Vec<String> {
 pub fn check(session: &Session, out: &dyn Output) -> Result<()> {
     let survey = survey(session)?;
     expect_sound(&survey, out)?;
+    let lacking = session.block_on(session.keystore()?.count_missing_copies())?;
+    if lacking > 0 {
+        let remedy = "a server or `kesbox hsm add` makes it";
+        writeln!(out, "{lacking} key versions lack a copy under an HSM; {remedy}.")?;
+    }
     writeln!(out, "The store is sound: {}, deleted ones included.", contents(&survey))
 }
 
@@ -120,7 +125,7 @@ pub fn restore(session: &Session, from: &NamedBackup, out: &dyn Output) -> Resul
     session.block_on(Backup::check_vacant(store))?;
     session.create_state_folder()?;
     let (taken_at, has_bundle) = (backup.taken_at(), inheritance::show(backup, out)?);
-    if !session.block_on(backup.is_as_last_seen(state))? {
+    if !session.block_on(backup.is_a_move(store, state))? {
         let must_resume = inheritance::must_resume(session, has_bundle);
         session.block_on(backup.start_afresh(session.hsms()?, must_resume))?;
     }

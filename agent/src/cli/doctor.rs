@@ -145,6 +145,8 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
             format!("cannot write to {}; give it to the server's user", config.state.display())
         })?;
         session.block_on(keystore.check_writes());
+        // Whatever stops the count is among the faults below.
+        session.block_on(keystore.count_missing_copies()).ok();
     }
     let status = Status { store: latency.clone(), ..keystore.status() };
     let mut faults = Fault::of_storage(&status, &Disks::of(config).measure());

@@ -86,11 +86,9 @@ impl Service {
         let DecryptRequest { ciphertext, key_id } = request;
         check_length("ciphertext", &ciphertext, LARGEST_CIPHERTEXT)?;
         let foreign = || Code::InvalidArgument.because("the key_id is not one of kesbox's");
-        let Version { key, number, .. } = KeyId::parse(&key_id).ok_or_else(foreign)?.version;
+        // Not its number, which a recovery from the continuous copy may have changed.
+        let Version { key, .. } = KeyId::parse(&key_id).ok_or_else(foreign)?.version;
         let made = self.call(Operation::KeyDecrypt, &key, "ciphertext", &ciphertext).await?;
-        if made.number != number {
-            return Err(Code::InvalidArgument.because("the key_id is not this ciphertext's"));
-        }
         Ok(DecryptResponse { plaintext: made.bytes.to_vec() })
     }
 

@@ -3,6 +3,7 @@
 //! Taking and reading a copy need no HSM: it holds the stored bytes, and no secret. It is kept on
 //! disk, so its size costs no memory.
 
+use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 
 use jiff::Timestamp;
@@ -18,6 +19,8 @@ pub struct Backup {
     pub(super) taken_at: Timestamp,
     /// What was damaged or missing in the continuous copy that it was made from.
     pub gaps: Vec<String>,
+    /// The names whose records are that copy's drafts.
+    pub(super) drafted: BTreeSet<String>,
 }
 
 impl Backup {
@@ -32,7 +35,7 @@ impl Backup {
         let taken_at = backup_file::read(file, |(path, value)| {
             entries.put(&path, &value).map_err(io::Error::other)
         })?;
-        Ok(Self { entries, taken_at, gaps: Vec::new() })
+        Ok(Self::new(entries, taken_at))
     }
 
     pub fn write(&self, file: impl Write) -> io::Result<()> {
@@ -70,12 +73,16 @@ impl Backup {
         chosen.map(|(name, listed)| Ok((name, self.document(&listed)?))).collect()
     }
 
+    pub(super) fn new(entries: Scratch, taken_at: Timestamp) -> Self {
+        Self { entries, taken_at, gaps: Vec::new(), drafted: BTreeSet::new() }
+    }
+
     pub(super) async fn of(store: &Store) -> Result<Self> {
         let (taken_at, entries) = (Timestamp::now(), store.snapshot("").await?);
         if entries.get(path::HEADER)?.is_none() {
             return Err(absence_of(store).await.into());
         }
-        Ok(Self { entries, taken_at, gaps: Vec::new() })
+        Ok(Self::new(entries, taken_at))
     }
 
     pub(super) fn stored_header(&self) -> Result<Vec<u8>> {
@@ -95,6 +102,19 @@ impl Backup {
     ) -> Result<Result<Option<Record>>> {
         let [live, deleted] = path::shelves(name).map(|path| self.entries.get(&path));
         Ok(Record::decode(auth, name, [live?.as_deref(), deleted?.as_deref()]))
+    }
+
+    pub(super) fn put_record(
+        &self,
+        auth: &Authenticator,
+        name: &str,
+        record: &Record,
+    ) -> Result<()> {
+        let Self { entries, .. } = self;
+        for (shelf, stored) in record.encode(auth, name) {
+            stored.map_or_else(|| entries.remove(&shelf), |it| entries.put(&shelf, &it))?;
+        }
+        Ok(())
     }
 
     pub(super) fn document(&self, listed: &StoredDocument) -> Result<Option<Vec<u8>>> {

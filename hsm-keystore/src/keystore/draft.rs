@@ -24,12 +24,7 @@ pub struct Draft<'a> {
 impl Draft<'_> {
     /// Each version carries the HMAC key, so that purging some of them cannot lose it.
     pub async fn add_version(&mut self, hmac: Option<HmacKey>, by: &Option<String>) -> Result<()> {
-        let newest = || self.record.live().last().map(|version| &version.info);
-        let cipher = match self.record.current().or_else(newest).map(|info| info.cipher) {
-            None | Some(Cipher::Untyped) => Cipher::Aes256,
-            Some(cipher) => cipher,
-        };
-        let version = new_key(cipher, hmac, by.clone()).into();
+        let version = new_key(self.record.next_cipher(), hmac, by.clone()).into();
         self.record.push(self.keystore.protect(&self.view, &self.found.name, &version).await?)?;
         self.new_versions += 1;
         Ok(())
@@ -104,6 +99,7 @@ impl From<KesKey> for Version {
             current: false,
             old_hmac: false,
             vault: None,
+            drafted_as: None,
         };
         Self { info, master, hmac }
     }

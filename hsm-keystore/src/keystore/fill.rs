@@ -7,9 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::access::MOST_RECORDS;
+use super::access::{Found, MOST_RECORDS};
 use super::error::Result;
-use super::format::{Id, path};
+use super::follow::View;
+use super::format::{Id, StoredVersion, path};
 use super::keyring::overlapped;
 use super::spares::Spare;
 use super::{ChangedKeys, Keystore, Progress};
@@ -21,6 +22,9 @@ const RETRY: Duration = Duration::from_secs(10);
 /// Between looks at all versions, which finds copies that were damaged or removed.
 const RECOUNT: Duration = Duration::from_hours(1);
 
+/// A version of the name at this place in a batch, and a wrapping key under which it has no copy.
+type Gap<'a> = (usize, &'a StoredVersion, Id);
+
 /// What is known of the copies under one set of wrapping keys.
 #[derive(Default)]
 struct Census {
@@ -30,6 +34,8 @@ struct Census {
     /// How many versions lack one, for each name that has any.
     lacking: BTreeMap<String, u64>,
     total: u64,
+    /// The versions that lack one among the names which the first walk has yet to reach.
+    ahead: u64,
     seen: Option<ChangedKeys>,
     next_walk: Moment,
     next_retry: Moment,
@@ -57,6 +63,22 @@ impl Keystore {
         self.fill_all_but(&[], progress).await
     }
 
+    /// Brings [`Status::missing_copies`](super::Status) up to date. It makes none, and needs no HSM.
+    pub async fn count_missing_copies(&self) -> Result<u64> {
+        let (inner, mut count) = (&self.inner, 0);
+        let mut next = inner.sync().await?.header.standbys.first().map(|_| String::new());
+        while let Some(start) = next {
+            inner.remember_edits().await?;
+            let names =
+                Vec::from_iter(inner.seen.keys_from(&start, MOST_RECORDS).await?.into_keys());
+            let (view, found) = inner.find_all(&names).await?;
+            count += versions_in(&self.gaps(&view, &found, &view.header.ids_in_force()).await?);
+            next = names.last().map(|last| format!("{last}\0"));
+        }
+        inner.missing_copies.store(count, Relaxed);
+        Ok(count)
+    }
+
     pub(super) async fn fill_all_but(
         &self,
         leaving: &[Id],
@@ -75,17 +97,24 @@ impl Keystore {
     async fn tend(&self, census: &mut Census) -> Result<()> {
         let view = self.inner.view()?;
         let wrappings = view.header.wrapping_ids();
-        if wrappings != census.wrappings || Moment::now() >= census.next_walk {
+        if wrappings != census.wrappings {
+            // Making the copies may take hours, and counting them does not.
+            *census = Census {
+                wrappings,
+                ahead: self.count_missing_copies().await?,
+                ..Census::default()
+            };
+        }
+        if Moment::now() >= census.next_walk {
             self.inner.sweep_spares().await?;
-            (census.wrappings, census.seen) = (wrappings, None);
-            census.next_walk = Moment::now() + RECOUNT;
+            (census.seen, census.next_walk) = (None, Moment::now() + RECOUNT);
         }
         if view.header.standbys.is_empty() {
-            (census.lacking, census.total) = Default::default();
-            self.inner.missing_copies.store(0, Relaxed);
             return Ok(());
         }
         self.catch_up(census, |_| {}).await?;
+        census.ahead = 0;
+        self.inner.missing_copies.store(census.total, Relaxed);
         let reached = self.inner.hsm_reports(&view).1;
         if reached != census.reached || Moment::now() >= census.next_retry {
             let began = Moment::now();
@@ -122,35 +151,49 @@ impl Keystore {
     }
 
     async fn count(&self, census: &mut Census, names: &[String]) -> Result<()> {
-        for (name, lacking) in names.iter().zip(self.complete(names, &census.leaving).await?) {
+        let (at_first, left) = self.complete(names, &census.leaving).await?;
+        census.ahead = census.ahead.saturating_sub(at_first);
+        for (name, lacking) in names.iter().zip(left) {
             let before = match lacking {
                 0 => census.lacking.remove(name),
                 _ => census.lacking.insert(name.clone(), lacking),
             };
             census.total = census.total + lacking - before.unwrap_or(0);
         }
-        self.inner.missing_copies.store(census.total, Relaxed);
+        self.inner.missing_copies.store(census.total + census.ahead, Relaxed);
         Ok(())
     }
 
-    /// Makes the copies that it can. Returns, for each name, how many versions still lack one.
-    async fn complete(&self, names: &[String], leaving: &[Id]) -> Result<Vec<u64>> {
+    /// In the order of the versions.
+    async fn gaps<'a>(
+        &self,
+        view: &View,
+        found: &'a [Found],
+        under: &[Id],
+    ) -> Result<Vec<Gap<'a>>> {
+        let mut needed = Vec::new();
+        // A damaged record has no versions to count, and is `store check`'s to report.
+        for (at, found) in found.iter().enumerate() {
+            for stored in found.record.iter().flatten().flat_map(|record| &record.versions) {
+                let others = under.iter().filter(|id| **id != stored.secret.wrapping);
+                needed.extend(others.map(|id| (at, stored, *id)));
+            }
+        }
+        let places = Vec::from_iter(needed.iter().map(|(_, stored, id)| (*id, stored.info.id)));
+        let mut present = self.inner.read_spares(view, &places).await?.into_iter();
+        needed.retain(|_| present.next().flatten().is_none());
+        Ok(needed)
+    }
+
+    /// Makes the copies that it can. Returns how many versions lacked one and, for each name, how
+    /// many still do.
+    async fn complete(&self, names: &[String], leaving: &[Id]) -> Result<(u64, Vec<u64>)> {
         let inner = &*self.inner;
         let (view, found) = inner.find_all(names).await?;
         let (view, ring) = (&*view, &inner.keyring.ring(&view));
         let mut in_force = view.header.ids_in_force();
         in_force.retain(|id| !leaving.contains(id));
-        let mut needed = Vec::new();
-        // A damaged record has no versions to count, and is `store check`'s to report.
-        for (at, found) in found.iter().enumerate() {
-            for stored in found.record.iter().flatten().flat_map(|record| &record.versions) {
-                let others = in_force.iter().filter(|id| **id != stored.secret.wrapping);
-                needed.extend(others.map(|id| (at, stored, *id)));
-            }
-        }
-        let places = Vec::from_iter(needed.iter().map(|(_, stored, id)| (*id, stored.info.id)));
-        let mut present = inner.read_spares(view, &places).await?.into_iter();
-        needed.retain(|_| present.next().flatten().is_none());
+        let needed = self.gaps(view, &found, &in_force).await?;
 
         let away =
             &Mutex::new(Vec::from_iter(in_force.into_iter().filter(|id| !ring.reaches(*id))));
@@ -175,6 +218,10 @@ impl Keystore {
         let mut lacking = vec![0; names.len()];
         unmade.into_iter().for_each(|(at, _)| lacking[at] += 1);
         inner.store_spares(&Vec::from_iter(made.into_iter().flatten())).await?;
-        Ok(lacking)
+        Ok((versions_in(&needed), lacking))
     }
+}
+
+fn versions_in(gaps: &[Gap]) -> u64 {
+    gaps.chunk_by(|(_, one, _), (_, next, _)| one.info.id == next.info.id).count() as u64
 }

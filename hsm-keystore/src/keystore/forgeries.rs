@@ -1,49 +1,13 @@
 //! What those who keep a replaced store key can make, and that none of it is believed.
 
-use std::time::Duration;
-
 use tempfile::TempDir;
 
 use super::failover::Ring;
 use super::format::{Authenticator, Header, Subject, Tip, path};
 use super::keyring::Protector;
-use super::{Backup, CacheSettings, Finding, KeyError, Keystore};
-use crate::hsm::{Hsm, HsmSettings, IvSource, Mechanism, Worker};
+use super::rig::{keystore, replace_store_key, simulated_hsm};
+use super::{Backup, Finding, KeyError};
 use crate::simulation::Hardware;
-use crate::{EtcdSettings, StoreSettings};
-
-fn simulated_hsm(label: &str, state: &TempDir) -> Hsm {
-    let settings = HsmSettings {
-        key: format!("pkcs11:token=unused;object={label}").parse().unwrap(),
-        worker: Worker::Socket("unused".into()),
-        mechanism: Mechanism::AesGcm(IvSource::Caller),
-        timeout: Duration::from_secs(5),
-        is_exportable: false,
-        sessions: 1,
-    };
-    Hsm::start(settings, Vec::new(), state.path()).unwrap()
-}
-
-/// It has one key, named "key".
-pub(super) async fn keystore(hardware: &Hardware, state: &TempDir) -> Keystore {
-    hardware.plug_in();
-    let hsm = simulated_hsm("unused", state);
-    let etcd = EtcdSettings { endpoints: Vec::new(), prefix: String::new(), tls: None };
-    let (store, hour) = (StoreSettings::Etcd(etcd), Duration::from_secs(3600));
-    Keystore::init(&store, &hsm, None, state.path()).await.unwrap();
-    let cache = CacheSettings { any: hour, unused: hour, offline: hour };
-    let keystore = Keystore::open(&store, vec![hsm], cache, state.path()).await.unwrap();
-    keystore.create("key", None).await.unwrap();
-    keystore
-}
-
-async fn replace_store_key(keystore: &Keystore) {
-    let view = keystore.inner.sync().await.unwrap();
-    let protector = keystore.inner.keyring.protector(&view).await.unwrap();
-    let write = keystore.with_new_key(&view, view.header.successor(), &protector).await.unwrap();
-    assert!(keystore.inner.commit(&view, &write).await.unwrap());
-    keystore.upgrade(|_| {}).await.unwrap();
-}
 
 #[tokio::test]
 async fn a_store_key_cannot_claim_a_later_epoch_than_its_own() {

@@ -413,3 +413,29 @@ async fn reporting_a_hang<T>(work: impl Future<Output = T>, report: impl FnOnce(
     report();
     work.await
 }
+
+#[cfg(all(test, feature = "simulation"))]
+mod tests {
+    use super::*;
+    use crate::keystore::rig::keystore;
+    use crate::simulation::{Hardware, advance};
+
+    #[tokio::test(start_paused = true)]
+    async fn the_hsm_is_checked_ten_times_in_a_lease_and_at_least_every_five_minutes() {
+        advance(TICK);
+        let state = tempfile::tempdir().unwrap();
+        let keystore = keystore(&Hardware::default(), &state).await;
+        let checks = || keystore.inner.keyring.paths()[0].hsm.counters().checks;
+        for (lease, expected) in
+            [(Duration::from_mins(5), 19..=21), (Duration::from_hours(24), 1..=3)]
+        {
+            keystore.set_cache(CacheSettings { any: lease, unused: lease, offline: lease });
+            let before = checks();
+            for _second in 0..600 {
+                advance(Duration::from_secs(1));
+                sleep(Duration::from_secs(1)).await;
+            }
+            assert!(expected.contains(&(checks() - before)), "{}", checks() - before);
+        }
+    }
+}

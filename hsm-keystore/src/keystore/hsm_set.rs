@@ -99,7 +99,7 @@ impl Keystore {
         progress: impl Fn(Progress),
     ) -> Result<Rewrapped> {
         let attempts = Attempts::new();
-        let target = loop {
+        let (target, retired) = loop {
             let view = self.inner.sync().await?;
             let (own, mut header) = (self.held_by(&view, next).await?, view.header.successor());
             let kept = self.held_by_all(&view, standbys).await?;
@@ -108,7 +108,7 @@ impl Keystore {
                 header.in_force().into_iter().partition(is_kept);
             let in_force = own.filter(|id| header.ids_in_force().contains(id));
             if let (Some(target), []) = (in_force, &leaving[..]) {
-                break target;
+                break (target, header.previous.map(|previous| previous.id));
             }
             let returning = match header.previous.take() {
                 Some(previous) if Some(previous.id) != own => return Err(another_move()),
@@ -131,12 +131,17 @@ impl Keystore {
             let target = in_force.unwrap_or(staying[0].id);
             header.put_in_force(staying);
             header.previous = leaving.pop().map(on_its_way_out);
+            let retired = header.previous.as_ref().map(|previous| previous.id);
             if self.change_keys(&view, header).await? {
-                break target;
+                break (target, retired);
             }
             attempts.again()?;
         };
-        self.drop_previous(|header| header.ids_in_force().contains(&target), progress).await
+        let is_as_meant = |header: &Header| {
+            let in_force = header.ids_in_force();
+            in_force.contains(&target) && retired.is_none_or(|id| !in_force.contains(&id))
+        };
+        self.drop_previous(is_as_meant, progress).await
     }
 
     /// `is_as_meant` tells whether someone else has turned the move another way.

@@ -131,8 +131,8 @@ impl Key {
                 (None, None) => false,
             }
         })?;
-        let number = live.used();
-        Some(Opener { number, label: live.version.info.vault_label().unwrap_or(number) })
+        let (number, info) = (live.used(), &live.version.info);
+        Some(Opener { number, label: info.vault_label().or(info.drafted_as).unwrap_or(number) })
     }
 
     pub(super) fn version(&self, id: Id) -> Option<Arc<Version>> {

@@ -67,8 +67,31 @@ impl Keyring {
         self.unwraps.load(Relaxed)
     }
 
-    pub fn count_unwrap(&self) {
+    /// `spare_under` finds the version's copy under another wrapping key than its record's.
+    pub async fn reveal<Spare: Future<Output = Result<Option<Wrapped>>>>(
+        &self,
+        view: &View,
+        name: &str,
+        StoredVersion { info, secret }: &StoredVersion,
+        spare_under: impl Fn(Id) -> Spare + Copy,
+    ) -> Result<Version> {
+        let which = &format!("version {} of key {name:?}", info.number);
+        if !view.header.knows(secret.wrapping) {
+            return Err(KeyError::Damaged(format!("{which} needs a retired wrapping key")));
+        }
+        let (ring, binding) = (&self.ring(view), &info.binding(view.header.store, name));
+        let bytes = first_answer(ring.paths.clone(), move |path| async move {
+            let wrapped = match ring.key_in(&path).await? {
+                Some(own) if own == secret.wrapping => Some(secret.wrapped.clone()),
+                Some(own) => spare_under(own).await?,
+                None => None,
+            };
+            let Some(wrapped) = wrapped else { return Ok(None) };
+            path.hsm.unwrap(&wrapped, binding).await.map(Some).map_err(refused(which))
+        });
+        let version = Version::from_secret(info, &bytes.await?);
         self.unwraps.fetch_add(1, Relaxed);
+        version
     }
 
     /// Unwraps the store key with whichever wrapping key of an unchecked header is at hand.

@@ -10,6 +10,7 @@ use super::follow::View;
 use super::format::{
     Action, Edit, Id, KeyInfo, MOST_VERSIONS, Record, StoredVersion, VersionInfo, path,
 };
+use super::spares::SpareChanges;
 use super::{Keystore, Version};
 use crate::crypto::{Cipher, HmacKey};
 use crate::kes_file::KesKey;
@@ -164,19 +165,23 @@ impl Keystore {
     }
 
     /// Destroys versions, if each is still as [`Keystore::versions`] gave it: deleted, and not
-    /// restored since.
-    pub async fn purge(&self, name: &str, doomed: &[VersionInfo]) -> Result<()> {
-        let attempts = Attempts::new();
+    /// restored since. Many take several commits, since each goes together with its copies.
+    pub async fn purge(&self, name: &str, mut doomed: &[VersionInfo]) -> Result<()> {
+        let mut attempts = Attempts::new();
         loop {
             let mut draft = self.draft(name).await?;
-            draft.record.purge(doomed)?;
+            draft.record.clone().purge(doomed)?;
+            let (some, rest) =
+                doomed.split_at(doomed.len().min(SpareChanges::most_removed(&draft.view)));
+            draft.record.purge(some)?;
             // These copies go first: once the record has lost a version, no purge can name it.
             self.seek_approval(&draft.view, false).await?;
-            self.inner.purge_set_aside(name, doomed).await?;
-            if draft.commit().await? {
-                return Ok(());
+            self.inner.purge_set_aside(name, some).await?;
+            match draft.commit().await? {
+                true if rest.is_empty() => return Ok(()),
+                true => (doomed, attempts) = (rest, Attempts::new()),
+                false => attempts.again()?,
             }
-            attempts.again()?;
         }
     }
 

@@ -35,9 +35,13 @@ mod replaced;
 mod reread;
 mod restore;
 mod rewrap;
+#[cfg(all(test, feature = "simulation"))]
+mod rig;
 mod seen;
 mod setup;
 mod spares;
+#[cfg(all(test, feature = "simulation"))]
+mod standby_tests;
 mod store_key;
 mod survey;
 mod take_over;

@@ -6,7 +6,7 @@ use super::access::{Attempts, Write};
 use super::error::{KeyError, Result};
 use super::format::{Digest, Header, Id, path};
 use super::keyring::Keyring;
-use super::seen::SeenLog;
+use super::seen::{Mark, SeenLog};
 use super::setup::holds_anything;
 use super::{Backup, Keystore};
 use crate::hsm::Hsm;
@@ -58,12 +58,22 @@ impl Backup {
             .await
     }
 
-    /// Whether the copy ends with the very write that the node with this state folder saw last.
-    /// Restoring it there only moves the store.
-    pub async fn is_as_last_seen(&self, state: &Path) -> Result<bool> {
-        let Some(mark) = SeenLog::open(state).await?.find_mark().await? else { return Ok(false) };
-        let (number, stored) = self.last_entry()?;
-        Ok(number == mark.position.number && Digest::of(&stored) == mark.position.digest)
+    /// Whether restoring the copy as `target` only moves the store that this node last used.
+    ///
+    /// A node may have been away while others wrote, so what it remembers is not enough. That store
+    /// must still answer, and end with the same write.
+    pub async fn is_a_move(&self, target: &StoreSettings, state: &Path) -> Result<bool> {
+        let (seen, (number, last)) = (SeenLog::open(state).await?, self.last_entry()?);
+        let is_as_seen = |mark: Mark| mark.position.digest == Digest::of(&last);
+        if !seen.find_mark().await?.is_some_and(is_as_seen) {
+            return Ok(false);
+        }
+        let Some(source) = seen.store_place().await? else { return Ok(false) };
+        let end = path::journal(number);
+        let reading = async {
+            Store::open(&source.reached_like(target)).await?.page(path::JOURNAL, &end, 2).await
+        };
+        Ok(reading.await.is_ok_and(|entries| entries == [(end, last)]))
     }
 
     /// Prepares a copy that may be out of date for becoming a store. With `must_resume`, that
@@ -73,7 +83,9 @@ impl Backup {
         if !must_resume && self.unchecked_header()?.continuous_copy.is_none() {
             return Ok(());
         }
-        let auth = Keyring::new(hsms).unlock(&self.unchecked_header()?).await?;
+        let keyring = Keyring::new(hsms);
+        let auth = keyring.unlock(&self.unchecked_header()?).await?;
+        self.supersede_rivals(&keyring, &auth).await?;
         let old = auth.decode_header(&self.stored_header()?)?;
         let header = Header {
             resumes: must_resume.then(Id::random),

@@ -18,12 +18,13 @@ use serde::{Deserialize, Serialize};
 use super::edits::{DOCUMENT, EDITS, Edits, KEY, path_of};
 use super::error::{KeyError, Result};
 use super::format::{Digest, Edit, Id, Position, Subject, Tip};
-use crate::store::{Store, StoreError, StoreSettings, Transaction};
+use crate::store::{Place, Store, StoreError, StoreSettings, Transaction};
 
 const FORMAT: u8 = 1;
 const MARK: &str = "mark";
 const HEADER: &str = "header";
 const COPY: &str = "copy";
+const PLACE: &str = "place";
 /// Edits in one transaction of a reset.
 const MOST_RESET: usize = 5_000;
 
@@ -126,12 +127,16 @@ impl SeenLog {
     }
 
     pub async fn keep_copy_place(&self, copy: Id, place: &str) -> Result<()> {
-        if self.copy_place(copy).await?.as_deref() != Some(place) {
-            let write = vec![(COPY.into(), Some(json(&(copy, place))))];
-            let keeping = self.file.commit(Transaction { expect: Vec::new(), write });
-            keeping.await.map_err(|error| self.unusable(error))?;
-        }
-        Ok(())
+        self.keep(COPY, json(&(copy, place))).await
+    }
+
+    /// Where this node last opened the store.
+    pub async fn store_place(&self) -> Result<Option<Place>> {
+        self.get(PLACE).await?.map(|stored| self.parse(&stored)).transpose()
+    }
+
+    pub async fn keep_store_place(&self, settings: &StoreSettings) -> Result<()> {
+        self.keep(PLACE, json(&Place::of(settings))).await
     }
 
     pub async fn header(&self) -> Result<Option<Vec<u8>>> {
@@ -196,6 +201,15 @@ impl SeenLog {
             Err(StoreError::Missing(_)) => Ok(None),
             Err(error) => Err(self.unusable(error)),
         }
+    }
+
+    async fn keep(&self, path: &str, value: Vec<u8>) -> Result<()> {
+        if self.get(path).await?.as_ref() != Some(&value) {
+            let write = vec![(path.into(), Some(value))];
+            let keeping = self.file.commit(Transaction { expect: Vec::new(), write });
+            keeping.await.map_err(|error| self.unusable(error))?;
+        }
+        Ok(())
     }
 
     async fn write(

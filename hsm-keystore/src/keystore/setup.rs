@@ -141,6 +141,10 @@ impl Keystore {
             health: Health::new(cache).into(),
         });
         let checks = health::start(&inner).await?;
+        if inner.view().is_ok_and(|view| view.tip.is_ok()) {
+            // A node must start on a full disk. Without this, a move only counts as a rebuild.
+            inner.seen.keep_store_place(settings).await.ok();
+        }
         Ok(Self { inner, approver: None, _checks: checks.into() })
     }
 

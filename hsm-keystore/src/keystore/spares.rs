@@ -6,8 +6,7 @@
 
 use super::Inner;
 use super::access::{Attempts, MOST_RECORDS, Write};
-use super::error::{KeyError, Result};
-use super::failover::{first_answer, refused};
+use super::error::Result;
 use super::follow::View;
 use super::format::{Id, Record, StoredVersion, path};
 use super::key::Version;
@@ -49,6 +48,11 @@ impl SpareChanges {
         let added: usize = all.iter().map(|one| one.added.len()).sum();
         let removed: usize = all.iter().map(|one| one.removed.len()).sum();
         added <= FEW && entries + added + removed <= ROOM
+    }
+
+    /// How many versions can leave one record in the transaction that removes their copies.
+    pub fn most_removed(view: &View) -> usize {
+        (ROOM - path::shelves("").len()) / view.header.wrappings().count()
     }
 
     pub fn absorb(&mut self, other: &Self) {
@@ -94,24 +98,10 @@ impl Inner {
         name: &str,
         stored: &StoredVersion,
     ) -> Result<Version> {
-        let StoredVersion { info, secret } = stored;
-        let which = &format!("version {} of key {name:?}", info.number);
-        if !view.header.knows(secret.wrapping) {
-            return Err(KeyError::Damaged(format!("{which} needs a retired wrapping key")));
-        }
-        let (ring, binding) = (&self.keyring.ring(view), &info.binding(view.header.store, name));
-        let bytes = first_answer(ring.paths.clone(), |path| async move {
-            let wrapped = match ring.key_in(&path).await? {
-                Some(own) if own == secret.wrapping => Some(secret.wrapped.clone()),
-                Some(own) => self.read_spares(view, &[(own, info.id)]).await?.remove(0),
-                None => None,
-            };
-            let Some(wrapped) = wrapped else { return Ok(None) };
-            path.hsm.unwrap(&wrapped, binding).await.map(Some).map_err(refused(which))
-        });
-        let version = Version::from_secret(info, &bytes.await?);
-        self.keyring.count_unwrap();
-        version
+        let spare_under = |own| async move {
+            Ok(self.read_spares(view, &[(own, stored.info.id)]).await?.remove(0))
+        };
+        self.keyring.reveal(view, name, stored, spare_under).await
     }
 
     /// The copy for each wrapping key and version. A damaged one is as missing, and is made again.
@@ -146,9 +136,6 @@ impl Inner {
             whole.entries.extend(removed.iter().map(|path| (path.clone(), None)));
             return self.commit_once(view, &whole).await;
         }
-        // First, since nothing could name them after a crash. And again, since a node may have
-        // filled them in meanwhile.
-        self.remove_spares(removed).await?;
         if !self.commit_once(view, write).await? {
             return Ok(false);
         }

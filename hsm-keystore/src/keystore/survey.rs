@@ -144,9 +144,13 @@ impl Keystore {
 
     /// Makes this node take the surveyed store as it is. Damaged records stay, and stay refused.
     pub async fn accept(&self, survey: &Survey) -> Result<()> {
-        let Survey { contents, awaited, mark, copy, .. } = survey;
+        let Survey { contents, awaited, copy, .. } = survey;
         let view = self.inner.view()?;
-        let mut position = contents.position;
+        let (mut mark, mut position) = (survey.mark, contents.position);
+        // Before a lost name can be used again, unless the store takes no write until then.
+        if view.tip.is_ok() && self.inner.end_drafts().await? {
+            mark.position = self.inner.seen.mark().await?.position;
+        }
         if contents.tip.is_none() {
             let header = copy.stored_header()?;
             let tip = copy.restart_journal(&view.auth, contents, &header)?;
@@ -158,8 +162,11 @@ impl Keystore {
             self.inner.store.commit(transaction).await?.then_some(()).ok_or(KeyError::Conflict)?;
         }
         awaited.iter().try_for_each(|(subject, edit)| contents.edits.put(subject, edit))?;
-        let is_reset = self.inner.seen.reset(Some(*mark), mark.store, position, &contents.edits);
+        let is_reset = self.inner.seen.reset(Some(mark), mark.store, position, &contents.edits);
         is_reset.await?.then_some(()).ok_or(KeyError::Conflict)?;
+        if view.tip.is_err() {
+            self.inner.end_drafts().await?;
+        }
 
         // The journal still tells of the lost edits. Unless it also says that they were given up,
         // every later rehearsal, and every node that joins, would report them again.

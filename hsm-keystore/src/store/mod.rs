@@ -5,6 +5,7 @@
 
 mod etcd;
 mod etcd_channel;
+mod place;
 mod scratch;
 mod sqlite;
 
@@ -18,6 +19,7 @@ use futures_util::stream::BoxStream;
 
 pub use etcd::EtcdSettings;
 pub use etcd_channel::EtcdTls;
+pub(crate) use place::Place;
 pub(crate) use scratch::Scratch;
 
 /// The most writes in a transaction. etcd takes 128 by default.

@@ -261,6 +261,31 @@ fn a_rewrap_replaces_a_dead_hsm_and_one_removal_drops_two() {
 }
 
 #[test]
+fn the_key_that_a_rewrap_has_retired_is_not_added_again() {
+    let mut node = Node::configured();
+    node.init();
+    prepare_rewrap(&mut node, "wrap-2");
+    node.local(&["hsm", "rewrap"]).succeeds();
+    let header = Rows::of(&node).get("header");
+    assert_mentions(&node.local(ADD).fails(), &["Make `hsm.next` the `hsm`"]);
+    assert_eq!(Rows::of(&node).get("header"), header);
+}
+
+#[test]
+fn doctor_and_a_check_count_the_missing_copies() {
+    let mut node = Node::configured();
+    node.set("hsm.standby", json!([{"key": Token::uri("standby")}])).init();
+    migrated(&node, 3);
+    fill(&node);
+    node.local(&["doctor"]).succeeds();
+    let rows = Rows::of(&node);
+    rows.paths("copy/")[..2].iter().for_each(|path| rows.set(path, None));
+    for command in [&["doctor"][..], &["store", "check"]] {
+        assert_mentions(&node.local(command).run().stdout, &["2 key versions lack a copy"]);
+    }
+}
+
+#[test]
 fn standbys_that_cannot_serve_are_refused_with_nothing_made() {
     let mut node = Node::configured();
     let standby = |label| json!({"key": Token::uri(label)});

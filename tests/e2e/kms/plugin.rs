@@ -146,12 +146,13 @@ fn bad_calls_and_bad_places_are_refused() {
         (&[], id.clone(), 3),
         (&[0; 1025], id.clone(), 3),
         (&sealed, String::new(), 3),
-        (&sealed, id.replace(":1:", ":2:"), 3),
         (&sealed, id.replace(KEY, "../other"), 3),
         (&sealed, id.replace(KEY, "other"), 7),
     ] {
         assert_eq!(site.decrypt(ciphertext, &key_id), Err(code), "{key_id}");
     }
+    // A recovery from the continuous copy may have given the version another number.
+    assert_eq!(site.decrypt(&sealed, &id.replace(":1:", ":2:")).unwrap(), [1; 980]);
     for length in [0, 981] {
         assert_eq!(site.encrypt(&vec![0; length]).unwrap_err(), 3);
     }

@@ -1,6 +1,6 @@
 //! A store that is made from a copy does not serve that copy's rules by itself.
 
-use kesbox_harness::{Bundle, Credentials, Fleet, Node, Run, assert_mentions, eventually};
+use kesbox_harness::{Bundle, Credentials, Etcd, Fleet, Node, Run, assert_mentions, eventually};
 use serde_json::{Value, json};
 
 use super::{Custodians, back_up, lose_the_token};
@@ -77,4 +77,35 @@ fn a_restore_waits_too_unless_it_only_moves_the_store() {
     assert_eq!(listing(fleet.attach(&mut fresh).start(), &app), 503);
     fleet.resume(&printed, 2, &root, listers(&[&app]));
     eventually("the restored store serves", || listing(&fresh, &app) == 200);
+}
+
+#[test]
+fn a_node_that_has_missed_a_block_cannot_pass_a_restore_off_as_a_move() {
+    let (fleet, mut node) = (Fleet::create(), Node::configured());
+    let (app, root) = (node.pki.client(), node.root.identity.clone());
+    fleet.release(1, &root, listers(&[&app]));
+    fleet.attach(&mut node).init().start();
+    eventually("the bundle is active", || listing(&node, &app) == 200);
+    let (backup, mut stale) = (back_up(node.stop(), "backup"), node.sibling());
+    stale.set("keystore.sqlite.path", node.path("keys.db").to_str());
+    stale.local(&["init", "--join"]).succeeds();
+    stale.local(&["store", "check"]).succeeds();
+    node.start();
+    eventually("the bundle is active", || listing(&node, &app) == 200);
+    node.root_client().post(&format!("/v1/identity/block/{}", app.identity), json!({})).ok();
+
+    stale.set("keystore.sqlite.path", "restored.db");
+    assert_mentions(&stale.local(&["store", "restore"]).arg(backup).succeeds(), &["resumes: "]);
+}
+
+#[test]
+fn a_move_within_etcd_needs_no_bundle_while_the_old_store_answers() {
+    let (fleet, mut etcd, mut node) = (Fleet::create(), Etcd::cluster(1), Node::configured());
+    let backup = back_up(fleet.attach(etcd.attach(&mut node)).init(), "backup");
+    let waits = |node: &Node| {
+        node.local(&["store", "restore"]).arg(&backup).succeeds().contains("resumes: ")
+    };
+    assert!(!waits(node.set("keystore.etcd.prefix", "moved")));
+    etcd.kill_all();
+    assert!(waits(node.set("keystore", json!({"sqlite": {"path": "keys.db"}}))));
 }

@@ -39,8 +39,12 @@ pub struct Gathered {
 impl ContinuousCopy {
     pub async fn find(destination: Arc<dyn Destination>) -> Result<Self> {
         let listing = Listing::of(&*destination).await?;
-        for newest in listing.segments.iter().rev() {
-            if let Some((written_at, opener)) = segment::opener(&*destination, newest).await? {
+        let mut candidates = listing.segments.clone();
+        candidates.sort_by_key(|segment| segment.epoch);
+        for newest in candidates.iter().rev() {
+            if let Some((written_at, opener)) = segment::opener(&*destination, newest).await?
+                && opener.epoch() == newest.epoch
+            {
                 return Ok(Self { destination, listing, opener, written_at });
             }
         }
@@ -79,7 +83,15 @@ impl ContinuousCopy {
                 gathered = gather(destination, &listing, auth).await?;
             }
         }
-        gathered.settle(auth)
+        let backup = gathered.settle(auth)?;
+        if backup.unchecked_header()?.epoch() < auth.epoch() {
+            return Err(KeyError::Copy(format!(
+                "the copy in {} ends under a store key that has been replaced, so earlier \
+                 custodians could have forged it; use a backup",
+                destination.place()
+            )));
+        }
+        Ok(backup)
     }
 }
 
@@ -89,7 +101,8 @@ pub async fn gather(
     listing: &Listing,
     auth: &Authenticator,
 ) -> Result<Gathered> {
-    let (entries, drafts, mut gaps) = (Scratch::new()?, Scratch::new()?, Vec::new());
+    let (entries, drafts) = (Scratch::new()?, Scratch::new()?);
+    let (listing, mut gaps) = listing.without_forgeries(auth.epoch());
     let base = listing.base().or(listing.fulls().next_back());
     let segments = match base {
         Some(base) => Vec::from_iter([base].into_iter().chain(listing.steps_on(base))),
@@ -126,11 +139,11 @@ pub async fn gather(
             }
         }
     }
-    Ok(Gathered { backup: Backup { entries, taken_at, gaps }, drafts })
+    Ok(Gathered { backup: Backup { gaps, ..Backup::new(entries, taken_at) }, drafts })
 }
 
 impl Gathered {
-    fn settle(self, opening: &Authenticator) -> Result<Backup> {
+    pub(super) fn settle(mut self, opening: &Authenticator) -> Result<Backup> {
         let Some(stored) = self.backup.entries.get(path::HEADER)? else {
             let gaps = self.backup.gaps.join("; ");
             return Err(KeyError::Copy(format!("nothing of the copy opens: {gaps}")));
@@ -144,7 +157,7 @@ impl Gathered {
 
     /// Nothing says whether the last drafts were committed, so each counts as if it was. A draft
     /// has all that was committed before it, and so replaces those with a lower number.
-    fn apply_drafts(&self, auth: &Authenticator, header: &Header) -> Result<()> {
+    fn apply_drafts(&mut self, auth: &Authenticator, header: &Header) -> Result<()> {
         let (entries, revision, mut applied) = (&self.backup.entries, header.revision, None);
         for draft in self.drafts.under(&format!("{revision}\t")) {
             let (place, value) = draft?;
@@ -160,9 +173,8 @@ impl Gathered {
                 Ok(Some(held)) if held.edit.number >= record.edit.number => continue,
                 _ => applied = this,
             }
-            for (shelf, stored) in record.encode(auth, name) {
-                stored.map_or_else(|| entries.remove(&shelf), |it| entries.put(&shelf, &it))?;
-            }
+            self.backup.put_record(auth, name, &record)?;
+            self.backup.drafted.insert(name.into());
             for (version, under) in
                 record.versions.iter().flat_map(|it| repeat(it).zip(header.wrappings()))
             {
@@ -177,7 +189,7 @@ impl Gathered {
 }
 
 /// Adds entries for the records that are ahead of the journal, which would look like a loss.
-fn complete_journal(backup: &Backup, auth: &Authenticator, header: &[u8]) -> Result<()> {
+pub fn complete_journal(backup: &Backup, auth: &Authenticator, header: &[u8]) -> Result<()> {
     let (Some(mut tip), journalled) = (backup.tip(auth)?, Edits::new()?) else { return Ok(()) };
     for entry in backup.history(auth) {
         let changes = entry?.entry.changes;

@@ -92,6 +92,20 @@ impl Listing {
         Ok(Self { files, segments })
     }
 
+    /// Leaves out, and names, each segment that claims to be as late as one under a later store key.
+    /// Those who were removed can make such a one. `epoch` is the latest that the reader knows.
+    pub fn without_forgeries(&self, epoch: u32) -> (Self, Vec<String>) {
+        let mut first_revisions = BTreeMap::new();
+        for segment in self.segments.iter().filter(|it| it.epoch <= epoch) {
+            first_revisions.entry(segment.epoch).or_insert(segment.revision);
+        }
+        let (forged, segments): (Vec<_>, _) = self.segments.iter().cloned().partition(|it| {
+            first_revisions.iter().any(|(epoch, first)| *epoch > it.epoch && *first <= it.revision)
+        });
+        let name = |it| format!("the copy's file {it} is under a store key that has been replaced");
+        (Self { files: self.files.clone(), segments }, forged.iter().map(name).collect())
+    }
+
     /// A step alone proves nothing: it may have been written to a mount point with no mount.
     pub fn is_place_of(&self, copy: &str) -> bool {
         self.files.contains_key(&mark_name(copy)) || self.fulls().any(|full| full.copy == copy)

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::assemble::gather;
 use super::listing::{Listing, mark_name, short};
 use super::{Cursor, Destination};
 use crate::Moment;
@@ -12,7 +13,7 @@ use crate::keystore::Inner;
 use crate::keystore::access::Write;
 use crate::keystore::error::{KeyError, Result};
 use crate::keystore::follow::View;
-use crate::keystore::format::{Digest, Header, Id, Tip, path};
+use crate::keystore::format::{Digest, Header, Id, StoredVersion, Tip, path};
 
 impl Inner {
     /// Gives no cursor if no copy is kept. [`KeyError::Conflict`] asks for another call.
@@ -48,6 +49,7 @@ impl Inner {
             if !is_free {
                 return Err(not_there(place));
             }
+            self.require_drafts(&*destination, &listing).await?;
             let copy = Id::random();
             destination.put(&mark_name(copy), Vec::new()).await?;
             self.name_copy(&view, Some(copy)).await?;
@@ -108,15 +110,34 @@ impl Inner {
             let [entry] = self.store.get([&path::journal(last.to)]).await?;
             let is_own = entry.is_some_and(|entry| short(Digest::of(&entry)) == last.digest);
             if !is_own || last.revision > view.header.revision {
-                return Err(KeyError::Copy(format!(
-                    "the copy in {} has writes that this store lacks, so it is another store's, or \
-                     is newer than this one; it is left as it is. Restore it, or give `backup.to` \
-                     an empty place",
-                    destination.place()
-                )));
+                return Err(newer_than_store(destination.place()));
             }
         }
         Ok(listing)
+    }
+
+    /// Before a place is taken over. The last versions of the store that wrote there may have
+    /// encrypted, though the copy has them only as drafts and its journal does not show them.
+    pub(super) async fn require_drafts(
+        &self,
+        destination: &dyn Destination,
+        listing: &Listing,
+    ) -> Result<()> {
+        if listing.segments.is_empty() {
+            return Ok(());
+        }
+        let auth = self.view()?.auth.accepting_from(0);
+        let held = gather(destination, listing, &auth).await?.settle(&auth)?;
+        for name in &held.drafted {
+            let own = self.find(name).await?.1.record.ok().flatten();
+            let is_own = |wanted: &StoredVersion| {
+                own.iter().flat_map(|own| &own.versions).any(|it| it.info.id == wanted.info.id)
+            };
+            if !held.record(&auth, name)??.iter().flat_map(|draft| &draft.versions).all(is_own) {
+                return Err(newer_than_store(destination.place()));
+            }
+        }
+        Ok(())
     }
 
     /// Such a service cannot start, or cannot read the copy, until this store has been recovered.
@@ -160,6 +181,13 @@ impl Inner {
         let write = Write::of_header(Header { continuous_copy, ..view.header.successor() });
         self.commit(view, &write).await?.then_some(()).ok_or(KeyError::Conflict)
     }
+}
+
+fn newer_than_store(place: &str) -> KeyError {
+    KeyError::Copy(format!(
+        "the copy in {place} has writes that this store lacks, so it is another store's, or is \
+         newer than this one; it is left as it is. Restore it, or give `backup.to` an empty place"
+    ))
 }
 
 pub fn not_there(place: &str) -> KeyError {

@@ -13,6 +13,7 @@ mod assemble;
 mod listing;
 mod locate;
 mod packed;
+mod rivals;
 mod segment;
 #[cfg(all(test, feature = "simulation"))]
 mod tests;

@@ -24,7 +24,7 @@ impl ContinuousCopy {
             let gone = || KeyError::Copy("the copy has just been compacted; try again".into());
             entries.put(name, &self.destination.get(name).await?.ok_or_else(gone)?)?;
         }
-        Ok(Backup { entries, taken_at: self.written_at(), gaps: Vec::new() })
+        Ok(Backup::new(entries, self.written_at()))
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::segment::Writer;
 use super::{Cursor, note};
 use crate::Moment;
-use crate::keystore::access::Write;
+use crate::keystore::access::{Attempts, Write};
 use crate::keystore::error::{KeyError, Result};
 use crate::keystore::follow::View;
 use crate::keystore::{Inner, Keystore};
@@ -62,6 +62,20 @@ impl Inner {
             KeyError::Copy(_) => KeyError::NotCopied(error.into()),
             other => other,
         })
+    }
+
+    /// Changes the header, so that the drafts made so far no longer count. They would outrank the
+    /// later edits of a name whose loss is accepted. Returns false if no copy is kept.
+    pub(in crate::keystore) async fn end_drafts(&self) -> Result<bool> {
+        let attempts = Attempts::new();
+        loop {
+            let view = self.sync().await?;
+            let is_kept = view.header.continuous_copy.is_some();
+            if !is_kept || self.commit(&view, &Write::of_header(view.header.successor())).await? {
+                return Ok(is_kept);
+            }
+            attempts.again()?;
+        }
     }
 
     pub(super) fn is_copy_behind(&self, view: &View) -> bool {

@@ -46,7 +46,8 @@ impl Keystore {
         let listing = inner.list_own_history(destination).await?;
         inner.refuse_dependence(destination, is_free).await?;
         if copy.is_none_or(|copy| !listing.is_place_of(&copy.to_string())) {
-            return if is_free { Ok(false) } else { Err(not_there(destination.place())) };
+            is_free.then_some(()).ok_or_else(|| not_there(destination.place()))?;
+            return inner.require_drafts(destination, &listing).await.map(|()| false);
         }
         let Some(base) = listing.base() else { return Ok(false) };
         let damage = inner.read_back(destination, &listing, base, &mut Proven::new()).await?;
@@ -144,6 +145,9 @@ impl Inner {
         proven: &mut Proven,
     ) -> Result<Option<String>> {
         let auth = self.view()?.auth.clone();
+        if let forgery @ Some(_) = listing.without_forgeries(auth.epoch()).1.pop() {
+            return Ok(forgery);
+        }
         proven.retain(|name, _| listing.files.contains_key(name));
         for segment in [base].into_iter().chain(listing.steps_on(base)) {
             let (name, stamps) = (segment.to_string(), listing.stamps(segment));

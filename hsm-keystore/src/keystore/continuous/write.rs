@@ -64,9 +64,13 @@ impl Inner {
         self.copy_the_rest(&mut writer).await?;
 
         if !refused.is_empty() {
-            let held = gather(destination, earlier, &view.auth).await?.backup.entries;
+            let held = gather(destination, earlier, &view.auth).await?.backup;
+            // Another node may have compacted those files away, and this would replace its segment.
+            if !held.gaps.is_empty() && Listing::of(destination).await?.base() != earlier.base() {
+                return Err(KeyError::Conflict);
+            }
             for path in refused {
-                writer.put(path.clone(), held.get(&path)?).await?;
+                writer.put(path.clone(), held.entries.get(&path)?).await?;
             }
         }
         let now = self.sync().await?;

@@ -64,6 +64,9 @@ pub struct VersionInfo {
     pub old_hmac: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vault: Option<Heritage>,
+    /// The number under which it may have encrypted, if a recovery had to give it another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drafted_as: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -197,9 +200,24 @@ impl Record {
         for mut version in rival.versions {
             if self.versions.iter().all(|own| own.info.id != version.info.id) {
                 self.last_number += 1;
+                version.info.drafted_as = Some(version.info.number);
                 (version.info.number, version.info.current) = (self.last_number, false);
                 self.versions.push(version);
             }
+        }
+    }
+
+    /// Whether no version has been added since [`Record::take_in`] added one.
+    pub fn ends_with_rivals(&self) -> bool {
+        self.versions.last().is_some_and(|last| last.info.drafted_as.is_some())
+    }
+
+    /// That of the version which a new one supersedes.
+    pub fn next_cipher(&self) -> Cipher {
+        let newest = || self.live().last().map(|version| &version.info);
+        match self.current().or_else(newest).map(|info| info.cipher) {
+            None | Some(Cipher::Untyped) => Cipher::Aes256,
+            Some(cipher) => cipher,
         }
     }
 
@@ -232,12 +250,12 @@ impl Record {
         if !ids.iter().all(|id| self.deleted().any(|(info, _)| info.id == *id)) {
             return Err(KeyError::NothingDeleted);
         }
-        let was_live = self.current().is_some();
+        let may_encrypt = self.current().is_none() && !self.ends_with_rivals();
         for StoredVersion { info, .. } in &mut self.versions {
             let is_of_latest = info.deleted.as_ref() == Some(&latest);
             if ids.contains(&info.id) || (ids.is_empty() && is_of_latest) {
                 info.deleted = None;
-                info.current = !was_live && is_of_latest && info.number == self.last_number;
+                info.current = may_encrypt && is_of_latest && info.number == self.last_number;
             }
         }
         self.edit = Edit::after(Some(&self.edit), Action::Restored);
@@ -331,6 +349,7 @@ mod tests {
             current: false,
             old_hmac: true,
             vault: Some(Heritage { label: None, hmac_label: Some(u32::MAX), derived: false }),
+            drafted_as: None,
         };
         // RSA-4096 with a signature and a long label.
         let wrapped = Wrapped::from_bytes(vec![0; 800]);
