@@ -1,6 +1,7 @@
 //! An appliance's settings: a folder of files, which travels as a bundle of kind `settings`.
 
 mod folder;
+mod kept;
 mod openness;
 mod paths;
 mod rules;
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::folder::{Folder, tidy};
 pub use self::paths::is_secret;
-use self::paths::{folder_of_worker, own_path};
+use self::paths::own_path;
 pub use self::secrets::{SealingKey, SealingRecipient, seal};
 pub use self::sheet::{Custodians, Recovery, Sheet};
 use super::{AGENT_PORT, AGENT_STATE};
@@ -57,7 +58,7 @@ pub struct File(#[serde(with = "hex")] pub Vec<u8>);
 
 impl Settings {
     /// Takes the appliance's own part of a bundle. Secrets that it leaves out stay as they were,
-    /// so that whoever changes the network needs no PIN. Only those of a removed worker go.
+    /// so that whoever changes the network needs no PIN. Only those of a removed HSM go.
     pub fn of_bundle(
         bundle: &Candidate,
         name: &str,
@@ -81,7 +82,9 @@ impl Settings {
             files.insert(own_path(path).to_owned(), File(content));
         }
 
-        files.extend(current.map(|current| current.secrets_kept_by(&files)).unwrap_or_default());
+        if let Some(current) = current {
+            files.append(&mut kept::secrets(&current.content.files, &files));
+        }
 
         let needs_bindings = current.is_none_or(|current| current.content.needs_bindings);
         let (name, digest) = (name.to_owned(), *bundle.digest());
@@ -104,17 +107,6 @@ impl Settings {
             "{SHEET} and the bundle's manifest differ in their fleet or version"
         );
         Ok(settings)
-    }
-
-    fn secrets_kept_by(&self, next: &BTreeMap<String, File>) -> Vec<(String, File)> {
-        let left_out = || self.content.files.iter().filter(|(path, _)| !next.contains_key(*path));
-        let removed = Vec::from_iter(left_out().filter_map(|(path, _)| folder_of_worker(path)));
-        let is_kept =
-            |path: &str| is_secret(path) && !removed.iter().any(|it| path.starts_with(it));
-        left_out()
-            .filter(|(path, _)| is_kept(path))
-            .map(|(path, file)| (path.clone(), file.clone()))
-            .collect()
     }
 }
 

@@ -10,9 +10,3 @@ pub(super) fn own_path(path: &str) -> &str {
 pub fn is_secret(path: &str) -> bool {
     own_path(path).split('/').rev().skip(1).any(|folder| folder == "secrets")
 }
-
-/// Gives `hsm/NAME/` for the file that sets up a further HSM's worker.
-pub(super) fn folder_of_worker(path: &str) -> Option<&str> {
-    let (_, file) = path.strip_prefix("hsm/")?.split_once('/')?;
-    path.strip_suffix(file).filter(|_| file == "worker.env" && !is_secret(path))
-}

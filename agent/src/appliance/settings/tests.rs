@@ -67,17 +67,20 @@ fn secrets_travel_sealed_and_stay_when_left_out() {
 }
 
 #[test]
-fn a_worker_that_is_left_out_takes_its_secrets_with_it() {
+fn an_hsm_that_leaves_the_configuration_takes_its_secrets_with_it() {
     let (trust, key) = (trust(), SealingKey::generate());
-    let take = |paths: &[&str], current| {
-        let files = Vec::from_iter(paths.iter().map(|path| (*path, "A=b")));
+    let take = |config: &str, secrets: &[&str], current| {
+        let secrets = secrets.iter().map(|path| (*path, "5309"));
+        let files = Vec::from_iter(secrets.chain([("nodes/a/config.yaml", config)]));
         let bundle = pack(&folder(&trust, &files).unwrap(), &[&key]).unwrap();
         Settings::of_bundle(&bundle, "a", &key, current).unwrap()
     };
+    let [one, more] =
+        ["one", "one-more"].map(|it| format!("{{socket: /run/kesbox-hsm-{it}.sock}}"));
     let staying = ["hsm/one-more/secrets/pin", "hsm/secrets/pin", "hsm/vendor/secrets/key"];
-    let workers = ["hsm/one/secrets/pin", "hsm/one/worker.env", "hsm/one-more/worker.env"];
-    let first = take(&[staying, workers].concat(), None);
-    let second = take(&["nodes/a/hsm/one-more/worker.env"], Some(&first));
+    let all = [&staying[..], &["hsm/one/secrets/pin"]].concat();
+    let first = take(&format!("hsm: {{standby: [{one}, {more}]}}"), &all, None);
+    let second = take(&format!("hsm: {more} # and once {one}"), &[], Some(&first));
     assert_eq!(Vec::from_iter(second.content.files.keys().filter(|it| is_secret(it))), staying);
 }
 
