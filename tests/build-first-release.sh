@@ -19,7 +19,9 @@ cd "$work"
 
 # The libraries are shared with the tests' own build: naming a test target selects the same features.
 # Cargo keeps what a workspace wrapper built under other names, so today's crates are left alone.
-CARGO_BUILD_BUILD_DIR=$build CARGO_TARGET_DIR=$work/target RUSTC_WORKSPACE_WRAPPER=/usr/bin/env \
-  cargo build --workspace --locked --bin kesbox --test crypto
+export CARGO_BUILD_BUILD_DIR=$build CARGO_TARGET_DIR=$work/target RUSTC_WORKSPACE_WRAPPER=/usr/bin/env
+# A shared library is the exception: its name is fixed, so the old one would pass for today's.
+trap 'cargo clean --quiet --package kesbox-fault-module; rm -rf "$work"' EXIT
+cargo build --workspace --locked --bin kesbox --test crypto
 install -D --strip target/debug/kesbox "$destination.new"
 mv "$destination.new" "$destination"
