@@ -157,6 +157,11 @@ impl AuditLog {
     /// which would take packs and carried lines for damage.
     pub fn upgrade(&self) {
         REQUEST_CHAINS.into_iter().for_each(|chain| self.0.chains.bounded(chain).upgrade());
+        // A later start may have to prune before its store has answered.
+        let path = self.0.changes.appender.folder.upgraded_path();
+        if let Err(error) = std::fs::write(&path, "") {
+            tracing::warn!("cannot write {}: {error}", path.display());
+        }
     }
 
     /// Starts sending the log to the receiver in the settings, if they name one.

@@ -98,6 +98,27 @@ pub fn assert_tells_the_story(answer: &Value) {
 }
 
 #[test]
+fn a_block_ends_no_access_on_a_node_that_never_learnt_of_it() {
+    let (fleet, mut one) = (Fleet::create(), Node::configured());
+    // With a store of its own, it is as good as cut off.
+    let (mut two, app) = (one.sibling(), one.pki.client());
+    let policies = json!({"app": {"allow": ["/v1/key/*"], "identities": [app.identity]}});
+    fleet.release(1, &one.root.identity, policies);
+    for node in [&mut one, &mut two] {
+        let client = fleet.attach(node).init().start().client(&app);
+        eventually("it serves", || client.post("/v1/key/create/k", json!({})).status == 200);
+    }
+    one.cli(&["identity", "block", &app.identity]).succeeds();
+    two.client(&app).generate("k", b"");
+    one.stop();
+    two.stop().local(&["audit", "export"]).arg("-o").arg(one.path("two.zst")).succeeds();
+
+    let ask = ["--key", "k", "--identity", &app.identity, "state", "two.zst"];
+    assert_eq!(columns(&access(&one, &ask)["could"], &["ended_by"]), json!([[null]]));
+    assert_eq!(columns(&access(&one, &ask[..5])["could"], &["ended_by"]), json!([["block"]]));
+}
+
+#[test]
 fn a_fleets_logs_say_who_could_use_a_key_and_who_did() {
     let Story { nodes: [mut one, two], billing, fleet } = Story::told();
     two.local(&["audit", "export"]).arg("-o").arg(one.path("two.zst")).succeeds();

@@ -11,7 +11,9 @@ use kesbox_policy::{Digest, Identity, Operation, Request, Rules};
 use serde::Serialize;
 
 use crate::format::Chain;
-use crate::read::details::{Block, Configuration, Signatures, Unblock, block_in, details_of};
+use crate::read::details::{
+    Block, BlockSource, Configuration, Signatures, Unblock, block_in, details_of,
+};
 use crate::read::entry::Entry;
 use crate::read::filter::operation_name;
 use crate::read::provenance::bundle_in;
@@ -111,9 +113,7 @@ impl Grants {
         match (action, entry.outcome) {
             // These three take effect once they are logged.
             ("bundle", None) => self.load(entry)?,
-            ("block", None) => {
-                block_in(entry)?.into_iter().for_each(|block| self.block(name, block))
-            }
+            ("block", None) => self.block(entry)?,
             ("unblock", None) => {
                 let Some(Block { id, .. }) = block_in(entry)? else { return Ok(()) };
                 let Unblock { lifted_by } = details_of(entry)?;
@@ -169,18 +169,22 @@ impl Grants {
         Ok(())
     }
 
-    /// A block holds on every node that is running, though the first release logs it on only one.
-    /// A node that starts later may be of a store that was recovered without it.
-    fn block(&mut self, name: &str, Block { identity, id, at }: Block) {
-        self.node(name);
+    /// A block holds on each node from when that node logs it, as one that is cut off from the store
+    /// knows nothing of it. It also holds on nodes whose logs have ended, and on all that run beside
+    /// the first release. A node that starts later may be of a store that was recovered without it.
+    fn block(&mut self, entry: &Entry) -> Result<()> {
+        let Some(Block { identity, id, at }) = block_in(entry)? else { return Ok(()) };
+        let BlockSource { from_store } = details_of(entry)?;
+        self.node(&entry.node);
+        let has_ended = |name| self.ends.get(name).is_some_and(|end| **end < *entry.time);
+        let holds_on = |name| from_store.is_none() || name == &entry.node || has_ended(name);
+        let nodes = BTreeSet::from_iter(self.nodes.keys().filter(|name| holds_on(*name)).cloned());
         match self.blocks.get_mut(&identity) {
-            Some(known) if known.id == id => known.nodes.extend([name.to_owned()]),
+            Some(known) if known.id == id => known.nodes.extend(nodes),
             Some(known) if known.at > at => {}
-            _ => {
-                let nodes = self.nodes.keys().cloned().collect();
-                self.blocks.insert(identity, Blocked { id, at, nodes });
-            }
+            _ => drop(self.blocks.insert(identity, Blocked { id, at, nodes })),
         }
+        Ok(())
     }
 
     /// Ends the rules before `version` on the nodes that have logged nothing since this change.

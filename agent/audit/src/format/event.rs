@@ -21,7 +21,7 @@ pub struct Pruned {
 }
 
 /// The first frame of counts or carried lines: the removed batches that they come from.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Folded {
     pub first_batch: u64,
     pub last_batch: u64,

@@ -38,6 +38,11 @@ impl Folder {
         self.0.join(format!("{chain}.head"))
     }
 
+    /// An empty file that is there once the log may use format 2.
+    pub fn upgraded_path(&self) -> PathBuf {
+        self.0.join("upgraded")
+    }
+
     /// A segment is named after its first batch.
     pub fn segment_path(&self, chain: Chain, first_batch: u64) -> PathBuf {
         self.0.join(format!("{chain}-{first_batch:016}{SEGMENT_SUFFIX}"))

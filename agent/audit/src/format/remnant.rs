@@ -1,7 +1,10 @@
 //! The payload of what stays of batches that are removed: a line that names them, then other lines.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use jiff::Timestamp;
+use sha2::{Digest, Sha256};
 
 use super::batch::{Payload, Span};
 use super::event::{self, Folded};
@@ -15,6 +18,20 @@ pub struct Text {
     pub frames: Vec<u8>,
     rest: Vec<u8>,
     pub count: u64,
+}
+
+/// Of each identity's carried lines. Its counts name that, and give way to no other lines.
+#[derive(Default)]
+pub struct Digests(HashMap<Vec<u8>, Sha256>);
+
+impl Digests {
+    pub fn add(&mut self, identity: &[u8], line: &[u8]) {
+        self.0.entry(identity.to_vec()).or_default().update([line, b"\n"].concat());
+    }
+
+    pub fn of(&self, identity: &[u8]) -> Option<String> {
+        self.0.get(identity).map(|lines| hex::encode(lines.clone().finalize()))
+    }
 }
 
 impl Text {

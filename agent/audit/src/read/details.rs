@@ -27,6 +27,12 @@ pub struct Block {
 }
 
 #[derive(Deserialize)]
+pub struct BlockSource {
+    /// Absent in the first release, where only the node that was asked logs a block.
+    pub from_store: Option<bool>,
+}
+
+#[derive(Deserialize)]
 pub struct Unblock {
     /// Given where the node learnt of it from the store, and may never load that bundle.
     pub lifted_by: Option<u64>,

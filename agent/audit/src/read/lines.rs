@@ -1,6 +1,6 @@
 //! The lines of one chain, or of what is left of its pruned batches.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Context, Result, ensure};
@@ -11,12 +11,13 @@ use super::export::next_after;
 use super::survey::Remnant;
 use super::walk::{Place, Walk};
 use crate::format::batch::HEADER_SIZE;
+use crate::format::remnant::Digests;
 use crate::format::{Head, frames};
 
 /// A batch holds each core's lines in a run. They are put in order of time this much at once.
 const WINDOW: usize = 1 << 20;
 /// Every line starts with its time: `{"time":"2027-01-02T03:04:05.678901Z`.
-const TIME: Range<usize> = 9..36;
+pub(super) const TIME: Range<usize> = 9..36;
 
 pub struct Lines {
     pub supply: Supply,
@@ -50,8 +51,7 @@ pub struct Batches {
 /// What of a remnant other lines tell already.
 pub struct Repeats {
     place: Place,
-    identities: HashSet<Vec<u8>>,
-    times: Vec<RangeInclusive<String>>,
+    carried: Digests,
 }
 
 impl Batches {
@@ -122,21 +122,21 @@ impl Lines {
             Supply::Batches(batches) => return batches.load_next(&mut self.frames),
             Supply::Remnants { rest, current } => (rest, current),
         };
-        let Some(Remnant { place, carried, times_at_hand, .. }) = rest.pop_front() else {
+        let Some(Remnant { place, carried, .. }) = rest.pop_front() else {
             return Ok(false);
         };
-        let mut identities = HashSet::new();
+        let mut digests = Digests::default();
         if let Some(carried) = carried {
             carried.load(&mut self.frames)?;
             frames::for_each_line(&mut self.decompressor, &self.frames, |line| {
-                identities.extend(identity_in(line).map(<[u8]>::to_vec));
+                identity_in(line).into_iter().for_each(|identity| digests.add(identity, line));
                 Ok(())
             })?;
         }
         place.load(&mut self.frames)?;
         // The first frame only says which batches these were.
         self.next_frame = frames::take(&mut &self.frames[..])?.len();
-        *current = Some(Repeats { place, identities, times: times_at_hand });
+        *current = Some(Repeats { place, carried: digests });
         Ok(true)
     }
 
@@ -177,10 +177,7 @@ impl Supply {
 
 impl Repeats {
     fn include(&self, line: &[u8]) -> bool {
-        let is_within = |times: &RangeInclusive<String>| {
-            (times.start().as_bytes()..=times.end().as_bytes()).contains(&&line[TIME])
-        };
-        identity_in(line).is_some_and(|identity| self.identities.contains(identity))
-            || self.times.iter().any(is_within)
+        let digest = identity_in(line).and_then(|identity| self.carried.of(identity));
+        digest.is_some_and(|digest| line.ends_with(format!(r#""{digest}"}}"#).as_bytes()))
     }
 }

@@ -115,8 +115,10 @@ impl Reader {
             Survey::of(source, &node, surveyed, PerChain::default())?;
 
         let (since, until) = (scope.since.map(format_time), scope.until.map(format_time));
+        // The rules that an archive leaves make up for the first gap in the changes, and no other.
+        let mut has_rules = !rules.is_empty();
         self.gaps.extend(gaps.into_iter().filter(|gap| {
-            ((gap.chain == Chain::Changes && rules.is_empty())
+            ((gap.chain == Chain::Changes && !std::mem::take(&mut has_rules))
                 || since.as_ref().is_none_or(|since| gap.until >= *since))
                 && until.as_ref().is_none_or(|until| gap.time < *until)
                 && !(gap.chain == Chain::Strangers && scope.only_successes)

@@ -74,6 +74,7 @@ impl Source {
             let tail = head_file.find_tail()?;
             for first_batch in head_file.segments(&tail)? {
                 let path = folder.segment_path(chain, first_batch);
+                ensure!(first_batch > 0, "{} is no segment: they begin at 1", path.display());
                 let file = (chain != Chain::Changes).then(|| open(&path)).transpose()?;
                 let end = (first_batch == tail.segment).then_some(tail.end);
                 parts[chain].push(Part { path, first_batch, file, end });

@@ -1,7 +1,6 @@
 //! What a log's files hold in full, what only as counts, and what not at all.
 
 use std::fmt;
-use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -58,8 +57,6 @@ pub struct Remnant {
     batches: Folded,
     /// For counts: the lines that tell more of some identities, and take the place of their counts.
     pub carried: Option<Place>,
-    /// For carried lines: the times for which an export has their batches too.
-    pub times_at_hand: Vec<RangeInclusive<String>>,
 }
 
 /// Consecutive batches.
@@ -147,7 +144,7 @@ impl Survey {
                     Chain::Changes => &mut self.rules,
                     _ => &mut self.carried,
                 };
-                list.push(Remnant { place, span, batches, carried: None, times_at_hand: vec![] });
+                list.push(Remnant { place, span, batches, carried: None });
             }
         }
         Ok((runs, walk.head.batch))
@@ -158,30 +155,23 @@ impl Survey {
         let touched_by = |Folded { first_batch, last_batch }| {
             runs.iter().filter(move |run| run.first <= last_batch && first_batch <= run.last)
         };
+        // Lines may be carried many times. The sort is stable, and the first time has the most.
+        self.carried.sort_by_key(|remnant| remnant.batches);
+        self.carried.dedup_by_key(|remnant| remnant.batches);
+        // No counts take the place of others, or an appended batch could hide signed ones.
+        self.counts.sort_by_key(|remnant| remnant.batches);
         for list in [&mut self.counts, &mut self.carried] {
-            // Lines may be carried many times. The sort is stable, and the first time has the most.
-            list.sort_by_key(|remnant| remnant.batches.first_batch);
-            let mut told = after;
             list.retain(|&Remnant { batches, .. }| {
                 let Folded { first_batch, last_batch } = batches;
                 let has_all = |run: &Run| run.first <= first_batch && last_batch <= run.last;
-                let is_new = last_batch > told && !touched_by(batches).any(has_all);
-                told = told.max(last_batch);
-                is_new
+                last_batch > after && !touched_by(batches).any(has_all)
             });
-        }
-        for carried in &mut self.carried {
-            let times = touched_by(carried.batches)
-                .map(|run| text(run.span.earliest)..=text(run.span.latest));
-            carried.times_at_hand = times.collect();
         }
         let mut counted = Vec::new();
         for counts in &mut self.counts {
             let Folded { first_batch: first, last_batch: last } = counts.batches;
-            let found = self.carried.binary_search_by_key(&first, |it| it.batches.first_batch);
-            let carried = found.ok().map(|index| &self.carried[index]);
-            counts.carried =
-                carried.filter(|it| it.batches == counts.batches).map(|it| it.place.clone());
+            let found = self.carried.binary_search_by_key(&counts.batches, |it| it.batches);
+            counts.carried = found.ok().map(|index| self.carried[index].place.clone());
             let overlaps = first <= after || touched_by(counts.batches).next().is_some();
             counted.push(Run { first, last, span: counts.span, counted: Some(overlaps) });
         }

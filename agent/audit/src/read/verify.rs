@@ -10,13 +10,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use zstd::bulk::Decompressor;
 
+use super::lines::TIME;
 use super::source::Source;
 use super::walk::{Unpack, Walk};
 use crate::format::batch::{Kind, Span};
 use crate::format::checkpoint::Checkpoint;
 use crate::format::event::{Archived, Pruned};
-use crate::format::{Chain, Head, PerChain};
+use crate::format::{Chain, Head, PerChain, frames};
 
 /// A longer stretch of unsigned records fails, or dropping the checkpoints would hide a rewrite.
 const UNSIGNED_MINUTES: i64 = 10;
@@ -160,6 +162,17 @@ fn next_checkpoint(walk: &mut Walk) -> Result<Option<(Timestamp, Checkpoint)>> {
     Ok(None)
 }
 
+fn span_of_lines(frames: &[u8]) -> Result<Span> {
+    let mut span = Span::default();
+    frames::for_each_line(&mut Decompressor::new()?, frames, |line| {
+        let time = str::from_utf8(line.get(TIME).context("a record has no time")?)?;
+        span.merge(Span::one(time.parse::<Timestamp>()?.as_microsecond()));
+        Ok(())
+    })?;
+    ensure!(span.records > 0, "a batch holds no record");
+    Ok(span)
+}
+
 /// Checks one chain's batches and keeps its tally.
 struct Follower {
     walk: Walk,
@@ -204,7 +217,7 @@ impl Follower {
 
     /// Moves on to the batch that a checkpoint names. One before the chain's start is passed over.
     fn confirm(&mut self, signed: Head, time: Timestamp, is_trusted: bool) -> Result<()> {
-        while self.walk.head.batch < signed.batch && self.step()? {}
+        while self.walk.head.batch < signed.batch && self.step(true)? {}
         let Walk { chain, head, .. } = self.walk;
         ensure!(
             head.batch >= signed.batch,
@@ -229,7 +242,8 @@ impl Follower {
         Ok(())
     }
 
-    fn step(&mut self) -> Result<bool> {
+    /// No signature vouches for a header that is not `is_signed`, so its lines speak for it.
+    fn step(&mut self, is_signed: bool) -> Result<bool> {
         let Some(header) = self.walk.next_batch()? else { return Ok(false) };
         self.walk.load(&header)?;
         match (header.kind, header.chain == Chain::Changes) {
@@ -252,6 +266,9 @@ impl Follower {
         if header.is_remnant() {
             span = Span { records: span.records, ..Span::default() };
         } else {
+            if !is_signed {
+                span = span_of_lines(&self.walk.frames).with_context(|| self.walk.place())?;
+            }
             self.unsigned_minutes.extend([span.earliest, span.latest].map(|t| t / MICROS_A_MINUTE));
         }
         self.all.merge(span);
@@ -260,7 +277,7 @@ impl Follower {
     }
 
     fn finish(&mut self) -> Result<ChainReport> {
-        while self.step()? {}
+        while self.step(false)? {}
         let Walk { chain, head, origin, first, .. } = self.walk;
         if let Some(copied) = self.copied.filter(|copied| copied.batch > head.batch) {
             bail!(

@@ -178,7 +178,14 @@ impl Walk {
         }
         self.is_loaded = false;
         loop {
-            let Some(part) = self.parts.front() else { return Ok(None) };
+            let Some(part) = self.parts.front() else {
+                let chain = self.chain;
+                ensure!(
+                    self.repeated.is_none(),
+                    "the folder's {chain} end before the exports' do: it has been cut back or rewritten"
+                );
+                return Ok(None);
+            };
             let is_export = part.is_export();
             // A segment ends where the next begins. What lies beyond is a copy of that one's start,
             // which merging or archiving had made when it was interrupted.

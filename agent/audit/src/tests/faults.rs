@@ -149,11 +149,15 @@ fn a_stalled_disk_takes_bounded_memory_and_loses_nothing() {
         // A server that went on regardless would still not grow.
         (0..70_000).for_each(|_| send());
         assert!(log.status().recorded < 55_000);
+        // The use of a key that was under way keeps the key's name.
+        request(recorder, 1, "/v1/key/hmac/late", 200);
+        sent += 1;
         drop(stall);
         eventually("the node serves", || log.is_writable());
     });
     let count = |record: &Value| record["count"].as_u64().or(record.get("path").map(|_| 1));
     assert_eq!(fixture.records().iter().filter_map(count).sum::<u64>(), sent);
+    assert!(fixture.paths().contains(&"/v1/key/hmac/late".into()));
 }
 
 #[test]

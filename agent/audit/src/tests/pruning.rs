@@ -3,8 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::*;
+use crate::format::batch::Kind;
+use crate::format::event::Folded;
+use crate::format::remnant::Text;
 use crate::read::entry::Entry;
 use crate::tidy::tally::Tally;
+use crate::write::appender::Appender;
 
 const USE: &str = "/v1/key/decrypt/secret";
 
@@ -145,6 +149,62 @@ fn a_pruning_that_was_interrupted_counts_nothing_twice() {
 }
 
 #[test]
+fn no_appended_batch_hides_a_count_or_stops_the_counting() {
+    let fixture = upgraded();
+    let flood = || {
+        fixture.run(|log, recorder| {
+            request(recorder, 1, USE, 200);
+            fill(log, recorder, 1, 1_300_000);
+        });
+    };
+    flood();
+    let append = |chain, kind, batches, line: Option<String>| {
+        let mut text = Text::default();
+        line.iter().for_each(|line| text.push(line.as_bytes()).unwrap());
+        let payload = text.into_payload(batches, Default::default()).unwrap();
+        Appender::open(&fixture.audit(), chain).unwrap().append(kind, &payload, u64::MAX).unwrap();
+    };
+    append(Chain::Changes, Kind::Pruned, Folded { first_batch: 0, last_batch: 1 << 60 }, None);
+    let harmless = format!(
+        r#"{{"time":"2027-01-02T00:00:00.000000Z","identity":"{}","path":"/v1/status","status":200}}"#,
+        identity(1)
+    );
+    for (_, counts) in
+        read_batches(&fixture.segment(Chain::Changes)).iter().filter(|it| it.0.holds_counts())
+    {
+        let opening = crate::format::frames::take(&mut &counts.frames[..]).unwrap();
+        let batches = crate::format::frames::parse(opening).unwrap();
+        append(Chain::Requests, Kind::Carried, batches, Some(harmless.clone()));
+    }
+    assert_eq!(did(&[fixture.state()]), [(identity(1), 1)]);
+    flood();
+    assert_eq!(did(&[fixture.state()]), [(identity(1), 2)]);
+}
+
+#[test]
+fn a_slow_request_is_told_though_an_export_has_later_ones() {
+    let fixture = upgraded();
+    let arrived = SystemTime::now();
+    fixture.run(|_, recorder| request_at(arrived, recorder, 1, "/", 200));
+    let (first, exported) = fixture.export("first", None);
+    fixture.run(|log, recorder| {
+        request_at(arrived, recorder, 2, USE, 200);
+        fill(log, recorder, 1, 1_300_000);
+    });
+    let (second, _) = fixture.export("second", Some(&exported.cursor));
+    assert_eq!(did(&[first, second]), [(identity(2), 1)]);
+}
+
+#[test]
+fn quiet_lines_are_carried_before_the_store_has_answered() {
+    let mut fixture = upgraded();
+    fixture.run(|_, recorder| request(recorder, 2, USE, 200));
+    fixture.is_upgraded = false;
+    fixture.run(|log, recorder| fill(log, recorder, 1, 1_300_000));
+    assert_eq!(totals(&[fixture.state()])[&(2, false)], 1);
+}
+
+#[test]
 fn a_damaged_segment_is_pruned_all_the_same_and_shows_as_a_gap() {
     let fixture = upgraded();
     fixture.run(|log, recorder| fill(log, recorder, 1, 260_000));
@@ -171,7 +231,7 @@ fn rows_are_bounded_for_each_identity_and_hour_and_a_first_use_always_has_one() 
             (named, requests) = (named + row.key().iter().count(), requests + row.requests());
             Ok(())
         };
-        tally.drain(note).unwrap();
+        tally.drain(&Default::default(), note).unwrap();
         assert_eq!(requests, names.len() as u64);
         named
     };

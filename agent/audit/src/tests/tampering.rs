@@ -140,6 +140,43 @@ fn a_long_unsigned_stretch_fails() {
 }
 
 #[test]
+fn unsigned_headers_cannot_hide_how_long_the_stretch_is() {
+    let fixture = served_thrice();
+    fixture.signer.switch_to(None);
+    let later = |minutes| SystemTime::now() + Duration::from_mins(minutes);
+    let signed = read_batches(&fixture.segment(Chain::Requests)).len();
+    for minutes in [5, 11] {
+        fixture.run(|_, recorder| request_at(later(minutes), recorder, 1, "/", 200));
+    }
+    forge(&fixture, Chain::Requests, |batches| {
+        for (_, payload) in &mut batches[signed..] {
+            (payload.span.records, payload.span.earliest) = (0, i64::MIN);
+        }
+    });
+    assert_fails(fixture.verify(), "no checkpoint covers the 6 records");
+}
+
+#[test]
+fn a_folder_that_falls_short_of_its_exports_fails() {
+    let fixture = served_thrice();
+    let both = [fixture.export("copy", None).0, fixture.state()];
+    verify(&both, &[public_key(1)], &[]).unwrap();
+    forge(&fixture, Chain::Requests, |batches| {
+        replace_text(batches, "generate/a", "generate/x");
+        batches.pop();
+    });
+    assert_fails(verify(&both, &[public_key(1)], &[]), "cut back or rewritten");
+}
+
+#[test]
+fn no_file_in_a_folder_passes_for_an_export() {
+    let fixture = served_thrice();
+    let (copy, _) = fixture.export("copy", None);
+    fs::copy(copy, fixture.audit().segment_path(Chain::Changes, 0)).unwrap();
+    assert_fails(fixture.verify(), "is no segment");
+}
+
+#[test]
 fn a_clock_that_jumped_fails_no_sound_log() {
     let fixture = Fixture::new();
     let tomorrow = SystemTime::now() + Duration::from_hours(24);

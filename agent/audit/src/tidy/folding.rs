@@ -12,7 +12,7 @@ use zstd::bulk::Decompressor;
 use super::tally::Tally;
 use crate::format::batch::{Header, Kind, Span};
 use crate::format::event::Folded;
-use crate::format::remnant::Text;
+use crate::format::remnant::{Digests, Text};
 use crate::format::{Chain, frames};
 use crate::read::entry::{Entry, identity_in};
 use crate::read::source::Source;
@@ -52,6 +52,7 @@ impl Folding {
             batches: 0..0,
             span: Span::default(),
             carried: Text::default(),
+            digests: Digests::default(),
             is_recent: true,
             zstd: Decompressor::new()?,
         };
@@ -61,14 +62,12 @@ impl Folding {
             let mut walk =
                 Walk::new(&source.only(Chain::Requests, pair[0]..pair[1]), Chain::Requests);
             while walk.head.batch + 1 < pair[1] {
-                match load_next(&mut walk) {
-                    Ok(Some(header)) => fold.take_in(&header, &walk)?,
-                    Ok(None) => break,
-                    // Waiting would not mend it, and would fill the disk. Queries show the gap.
-                    Err(error) => {
-                        tracing::error!("pruning requests that cannot be counted: {error:#}");
-                        break;
-                    }
+                // Waiting would not mend damage, and would fill the disk. Queries show the gap.
+                let report =
+                    |error| tracing::error!("pruning requests that cannot be counted: {error:#}");
+                let Ok(Some(header)) = walk.next_batch().map_err(report) else { break };
+                if walk.load(&header).map_err(report).is_ok() {
+                    fold.take_in(&header, &walk)?;
                 }
             }
         }
@@ -84,6 +83,7 @@ fn load_next(walk: &mut Walk) -> Result<Option<Header>> {
 
 /// Counts whose batches are still there were written just before the server stopped.
 fn last_counted(source: &Source) -> u64 {
+    let open = source.parts[Chain::Requests].last().map_or(0, |part| part.first_batch);
     let mut walk = Walk::new(source, Chain::Changes);
     let recent = source.parts[Chain::Changes].iter().rev().take(2).next_back();
     walk.skip_segments_before(recent.map_or(0, |part| part.first_batch));
@@ -91,7 +91,9 @@ fn last_counted(source: &Source) -> u64 {
     // Damage among the changes must not stop the pruning either.
     while let Ok(Some(header)) = load_next(&mut walk) {
         if header.holds_counts() {
-            last = walk.parse_opening().map_or(last, |folded: Folded| folded.last_batch);
+            let claimed = walk.parse_opening().map(|folded: Folded| folded.last_batch);
+            // No pruning has reached the last segment, whatever a forged record says.
+            last = claimed.ok().filter(|claimed| *claimed < open).unwrap_or(last);
         }
     }
     last
@@ -106,6 +108,7 @@ struct Fold<'a> {
     batches: Range<u64>,
     span: Span,
     carried: Text,
+    digests: Digests,
     is_recent: bool,
     zstd: Decompressor<'static>,
 }
@@ -136,13 +139,20 @@ impl Fold<'_> {
             })?;
             return self.carry(again, walk.parse_opening()?, header.span);
         }
+        // An interrupted pruning has dealt with these.
+        if first <= self.counted {
+            return Ok(());
+        }
         self.span.merge(header.span);
         frames::for_each_line(&mut self.zstd, &walk.frames, |line| {
-            let entry = Entry::parse(line).ok().filter(|entry| entry.requests() > 0);
-            if let Some(entry) = entry.filter(|_| first > self.counted) {
+            if let Some(entry) = Entry::parse(line).ok().filter(|entry| entry.requests() > 0) {
                 self.tally.add(&entry);
             }
-            if is_quiet(line) { self.carried.push(line) } else { Ok(()) }
+            let Some(identity) = identity_in(line).filter(|_| is_quiet(line)) else {
+                return Ok(());
+            };
+            self.digests.add(identity, line);
+            self.carried.push(line)
         })?;
         if self.tally.rows() >= ROWS || self.carried.frames.len() >= CARRIED_BYTES {
             self.finish()?;
@@ -159,7 +169,7 @@ impl Fold<'_> {
         let span = std::mem::take(&mut self.span);
         if start > self.counted {
             let mut counts = Text::default();
-            self.tally.drain(|line| counts.push(line))?;
+            self.tally.drain(&std::mem::take(&mut self.digests), |line| counts.push(line))?;
             self.chains.append_counts(&counts.into_payload(folded, span)?)?;
             self.counted = folded.last_batch;
         }

@@ -12,6 +12,7 @@ use kesbox_policy::Request;
 use serde::Serialize;
 
 use crate::format::event;
+use crate::format::remnant::Digests;
 use crate::read::entry::Entry;
 
 /// For each identity and hour: rows that name something other than a key that was used.
@@ -62,6 +63,8 @@ struct Row {
     policy_bundle_sha256: Option<String>,
     count: u64,
     until: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    carried_sha256: Option<String>,
 }
 
 impl Tally {
@@ -99,6 +102,7 @@ impl Tally {
                 policy_bundle_sha256: entry.policy_bundle_sha256.map(str::to_owned),
                 count: 0,
                 until: String::new(),
+                carried_sha256: None,
             }),
         };
         row.count = row.count.saturating_add(entry.requests());
@@ -112,11 +116,16 @@ impl Tally {
     }
 
     /// Visits the rows as lines, in order of time, and forgets them. The rations stay spent.
-    pub fn drain(&mut self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    pub fn drain(
+        &mut self,
+        carried: &Digests,
+        mut visit: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
         let mut rows = Vec::from_iter(std::mem::take(&mut self.rows).into_values());
         rows.sort_unstable_by(|a, b| a.time.cmp(&b.time));
         let mut line = Vec::new();
-        rows.iter().try_for_each(|row| {
+        rows.iter_mut().try_for_each(|row| {
+            row.carried_sha256 = row.identity.as_ref().and_then(|it| carried.of(it.as_bytes()));
             line.clear();
             event::write_json(&mut line, row);
             visit(&line)

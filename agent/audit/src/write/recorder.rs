@@ -39,7 +39,7 @@ impl Recorder {
                 intake.backlog.is_full() || !buffers.failures.take(identity)
             }
             // The node stopped taking requests before the backlog was full, so uses are few now.
-            true => intake.backlog.is_full() && record.key_version.is_none(),
+            true => intake.backlog.is_full() && !record.path.starts_with("/v1/key/"),
             false => intake.backlog.is_full() || !intake.strangers.take(),
         };
         let lane = &mut buffers.lanes[chain];

@@ -74,7 +74,7 @@ impl BoundedChain {
             usage: Mutex::default(),
             loose: Mutex::default(),
             has_rolled: true.into(),
-            is_upgraded: false.into(),
+            is_upgraded: folder.upgraded_path().try_exists()?.into(),
         };
         chain.measure()?;
         Ok(chain)

@@ -136,7 +136,8 @@ impl SignedRules {
             "past the limit of {MAX_BLOCKS} blocked identities that no policy names"
         );
         let block = self.blocks.next(identity, by);
-        let change = Change::new(Action::Block).by(by).with("block", &block);
+        let change =
+            Change::new(Action::Block).by(by).with("block", &block).with("from_store", false);
         let pending = self.parts.log.begin(change).await?;
         self.blocks.add(block.clone());
         self.publish();
