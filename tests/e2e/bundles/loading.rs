@@ -55,22 +55,27 @@ fn under_load_no_request_fails_or_sees_two_bundles_mixed() {
     site.node.stop();
 
     let versions: HashMap<_, _> = bundles.iter().map(|bundle| &*bundle.digest).zip(1..).collect();
-    let (mut logged, mut served) = (0, 0);
+    let (mut logged, mut first_ended) = (HashMap::new(), HashMap::new());
     for record in site.audit() {
         let Some(&version) = record["policy_bundle_sha256"].as_str().and_then(|d| versions.get(d))
         else {
             continue;
         };
+        let time = record["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
         if record["event"] == "change" && record["action"] == "bundle" {
-            logged = version;
+            logged.entry(version).or_insert(time.as_microsecond());
         } else if record["identity"] == *site.app.identity {
             let rule = ["even: allow /v1/key/*/a", "odd: allow /v1/key/*"][version % 2];
             assert_eq!(record["rule"], rule);
-            assert!(version <= logged, "version {version} was served before it was logged");
-            served = served.max(version);
+            // A request that had to wait is judged again, by rules that may be younger than it is.
+            let end = time.as_microsecond() + record["duration_us"].as_i64().unwrap();
+            first_ended.entry(version).and_modify(|first| *first = end.min(*first)).or_insert(end);
         }
     }
-    assert_eq!([logged, served], [8, 8]);
+    for (version, end) in &first_ended {
+        assert!(logged[version] <= *end, "version {version} was served before it was logged");
+    }
+    assert!(logged.len() == 8 && first_ended.contains_key(&8));
 }
 
 #[test]
