@@ -102,6 +102,12 @@ fn creates_are_measured_on_each_store() {
 }
 
 #[test]
+#[ignore = "needs conda-forge"]
+fn minio_is_measured_with_each_key() {
+    assert_part_prints(&["minio"], &["Put", "Put", "Get", "Get", "List", "List"].repeat(2));
+}
+
+#[test]
 fn bundles_are_measured_at_two_sizes() {
     assert_part_prints(
         &["bundle"],

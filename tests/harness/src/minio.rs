@@ -102,6 +102,10 @@ impl Minio {
         self
     }
 
+    pub fn pid(&self) -> u32 {
+        self.server.as_ref().expect("MinIO is not running").pid()
+    }
+
     /// `http://127.0.0.1:PORT`.
     pub fn url(&self) -> String {
         format!("http://{}", self.port.address())

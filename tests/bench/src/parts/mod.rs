@@ -7,6 +7,7 @@ mod cli;
 mod cores;
 mod fleet;
 mod keys;
+mod minio;
 mod routes;
 mod soak;
 mod writes;
@@ -30,9 +31,10 @@ pub const SOAK: &str = "soak";
 /// The bound on a command, and on a load that runs until a count is reached.
 pub const LONGEST_STEP: Duration = Duration::from_hours(1);
 
-pub const PARTS: [Part; 9] = [
+pub const PARTS: [Part; 10] = [
     Part { name: "routes", title: "The other routes", run: routes::run },
     Part { name: "writes", title: "Creating keys", run: writes::run },
+    Part { name: "minio", title: "MinIO, beside its built-in key", run: minio::run },
     Part { name: "fleet", title: "Nodes on etcd with a slow HSM", run: fleet::run },
     Part { name: "cores", title: "Sharing the cores", run: cores::run },
     Part { name: "bundle", title: "A large bundle", run: bundle::run },
