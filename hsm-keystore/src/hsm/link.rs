@@ -45,6 +45,8 @@ pub struct Link {
     closure: OnceLock<Closure>,
     /// Set once a throw-away record has shown which IV this connection starts with.
     pub first_iv_seen: OnceCell<()>,
+    /// When the latest check after a wrap began, if it passed.
+    pub canary_passed: tokio::sync::Mutex<Option<Instant>>,
 }
 
 #[derive(Clone)]
@@ -71,6 +73,7 @@ impl Launcher {
             closure: OnceLock::new(),
             logged_in: OnceLock::new(),
             first_iv_seen: OnceCell::new(),
+            canary_passed: None.into(),
         });
         self.tasks.spawn(Arc::clone(&link).pump(socket, frames, child));
         Ok(link)

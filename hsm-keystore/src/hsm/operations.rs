@@ -1,6 +1,6 @@
 //! Each operation on one link, with the checks that keep a sick or swapped token from doing harm.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -74,7 +74,14 @@ impl Operations {
         link.first_iv_seen.get_or_try_init(see_first_iv).await?;
         let record = self.wrap_with_new_iv(link, request).await?;
         // A token that was swapped under us wraps and unwraps happily, with a key that we lose.
-        self.check_canary(link).await?;
+        // Any check that began after the wrap shows that, so wraps that end together share one.
+        let wrapped = Instant::now();
+        let mut passed = link.canary_passed.lock().await;
+        if passed.is_none_or(|began| began <= wrapped) {
+            let began = Instant::now();
+            self.check_canary(link).await?;
+            *passed = Some(began);
+        }
         Ok(record)
     }
 

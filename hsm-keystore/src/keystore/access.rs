@@ -191,11 +191,6 @@ impl Inner {
         Ok((view, found))
     }
 
-    pub(super) async fn find(&self, name: &str) -> Result<(Arc<View>, Found)> {
-        let (view, mut found) = self.find_all(&[name.to_owned()]).await?;
-        Ok((view, found.remove(0)))
-    }
-
     /// One transaction of [`Inner::commit`]. Returns false, having written nothing, if the header
     /// or anything that the write read has changed since `view`.
     ///

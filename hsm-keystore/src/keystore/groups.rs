@@ -1,37 +1,92 @@
-//! Changes to different keys that wait at the same time share one commit.
+//! Callers that wait at the same time share a trip to the store: one read, or one commit.
 //!
-//! A group is an ordinary write, with the conditions of all its members. If one of those fails, each
+//! A shared commit is an ordinary write, with the conditions of all its members. If one of those fails, each
 //! member commits alone, so a name that is fought over costs the others no more than that.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use super::Inner;
-use super::access::{Attempts, Write};
+use super::access::{Attempts, Found, MOST_RECORDS, Write};
 use super::error::{KeyError, Result};
 use super::follow::View;
 
-/// New versions wait for the continuous copy, and other changes must not, so each kind has a queue.
-#[derive(Default)]
-pub struct Groups([Queue; 2]);
+/// A read that hangs holds up the next ones no longer than this.
+const READ_PATIENCE: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-struct Queue {
-    waiting: parking_lot::Mutex<VecDeque<Member>>,
-    committing: tokio::sync::Mutex<()>,
+pub struct Groups {
+    reads: Queue<Reader>,
+    /// New versions wait for the continuous copy, and other changes must not, so each kind has one.
+    commits: [Queue<Member>; 2],
 }
+
+/// Each caller starts a task that serves the queue once, so one who gives up strands nobody.
+struct Queue<T> {
+    waiting: parking_lot::Mutex<VecDeque<T>>,
+    turn: tokio::sync::Mutex<()>,
+}
+
+/// Gets `None` if the caller is to try alone.
+type Outcome<T> = oneshot::Sender<Option<Result<T>>>;
+
+type Reader = (String, Outcome<(Arc<View>, Found)>);
 
 struct Member {
     view: Arc<View>,
     write: Write,
     queued: Attempts,
-    /// Gets `None` if the member is to commit alone.
-    outcome: oneshot::Sender<Option<Result<bool>>>,
+    outcome: Outcome<bool>,
+}
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self { waiting: Default::default(), turn: Default::default() }
+    }
 }
 
 impl Inner {
+    /// What a read that began after this call found under the name.
+    pub(super) async fn find(&self, name: &str) -> Result<(Arc<View>, Found)> {
+        let (outcome, known) = oneshot::channel();
+        self.groups.reads.waiting.lock().push_back((name.to_owned(), outcome));
+        let own = self.own.upgrade().expect("the caller holds it");
+        self.runtime.spawn(own.read_next_group());
+        if let Ok(Some(outcome)) = known.await {
+            return outcome;
+        }
+        let (view, mut found) = self.find_all(&[name.to_owned()]).await?;
+        Ok((view, found.remove(0)))
+    }
+
+    async fn read_next_group(self: Arc<Self>) {
+        let queue = &self.groups.reads;
+        let _turn = timeout(READ_PATIENCE, queue.turn.lock()).await;
+        let (names, outcomes): (Vec<_>, Vec<_>) = {
+            let mut waiting = queue.waiting.lock();
+            let count = waiting.len().min(MOST_RECORDS);
+            waiting.drain(..count).unzip()
+        };
+        if names.is_empty() {
+            return;
+        }
+        match self.find_all(&names).await {
+            Ok((view, found)) => (outcomes.into_iter().zip(found))
+                .for_each(|(outcome, found)| drop(outcome.send(Some(Ok((view.clone(), found)))))),
+            Err(error) => {
+                // Any other fault may lie in one record's page of the file.
+                let shared = Some(error).filter(|error| error.is_outage() || names.len() == 1);
+                outcomes
+                    .into_iter()
+                    .for_each(|outcome| drop(outcome.send(shared.clone().map(Err))));
+            }
+        }
+    }
+
     /// Like [`Inner::commit`], for a write that changes only records.
     pub(super) async fn commit_in_group(
         self: &Arc<Self>,
@@ -41,8 +96,7 @@ impl Inner {
         let (kind, (outcome, known)) = (usize::from(write.new_versions > 0), oneshot::channel());
         let member =
             Member { view: view.clone(), write: write.clone(), queued: Attempts::new(), outcome };
-        self.groups.0[kind].waiting.lock().push_back(member);
-        // A task of its own, since a member who gives up must not strand the others.
+        self.groups.commits[kind].waiting.lock().push_back(member);
         self.runtime.spawn(self.clone().commit_next_group(kind));
         match known.await.unwrap_or(Some(Err(KeyError::Conflict))) {
             Some(outcome) => outcome,
@@ -51,8 +105,8 @@ impl Inner {
     }
 
     async fn commit_next_group(self: Arc<Self>, kind: usize) {
-        let queue = &self.groups.0[kind];
-        let _turn = queue.committing.lock().await;
+        let queue = &self.groups.commits[kind];
+        let _turn = queue.turn.lock().await;
         let Some((write, members)) = take_group(&mut queue.waiting.lock()) else { return };
         let outcome = match self.commit(&members[0].view, &write).await {
             Ok(false) if members.len() > 1 => None,
