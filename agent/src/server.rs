@@ -38,7 +38,7 @@ async fn serve(path: &Path, flags: Overrides, on_listening: impl FnOnce(SocketAd
     let address = listener.local_addr()?;
     let cores = kesbox_doors::start(&node)?;
     let following = background::follow_rules(&node);
-    background::apply(&node, &config).await;
+    tokio::join!(background::apply(&node, &config), background::warm_up(&node));
 
     // Not a log line: scripts wait for it, whatever `log.error` says.
     eprintln!("kesbox {VERSION} listening on https://{address}");

@@ -34,7 +34,7 @@ impl Scene {
         });
         let cold = cold.collect();
         // The default deadline, so that the times printed are those that users get.
-        node.set("hsm.timeout", Value::Null).restart();
+        crate::keys::restart_cold(node.set("hsm.timeout", Value::Null));
         let client = node.root_client();
         eventually("the key is warm", || generate(&client, "warm") == 200);
         Self { load: Load::round_trips(node.root_client(), "warm"), client, cold, node }

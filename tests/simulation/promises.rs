@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kesbox_keystore::simulation::Condition::{Down, Full, Hung, ReadOnly, Sound};
 
-use super::calls::Ask;
+use super::calls::{Answer, Ask, DataKey};
 use super::signers::{Release, Signed};
 use super::world::World;
 use super::{ADMIN, APPS, LEASE, SECOND};
@@ -138,4 +138,33 @@ fn a_hung_store_keeps_no_request_waiting_once_it_is_known() {
         matches!(failure, Some(Failure::Lapsed(KeyError::Store(StoreError::Hung(_))))),
         "{failure:?}"
     );
+}
+
+#[test]
+fn a_cold_key_with_a_hundred_versions_waits_for_one_unwrap_and_then_gets_the_others() {
+    const UNWRAP: Duration = Duration::from_millis(200);
+    let mut world = World::running(3);
+    let data_key = |world: &mut World| match world.done(0, APPS[0], generate()) {
+        Answer::DataKey(key) => key,
+        other => panic!("{other:?}"),
+    };
+    world.done(0, ADMIN, Ask::Create("a".into()));
+    let oldest = data_key(&mut world);
+    (1..100).for_each(|_| drop(world.done(0, ADMIN, Ask::Rotate("a".into()))));
+    let newest = data_key(&mut world);
+    assert_eq!((oldest.version, newest.version), (1, 100));
+    let opening = |world: &mut World, node, key: &DataKey| {
+        let event = world.call(node, APPS[0], Ask::Decrypt("a".into(), key.clone()));
+        assert!(matches!(event.answer(), Some(Answer::Plaintext(it)) if *it == key.plaintext));
+        event.start.elapsed()
+    };
+
+    world.machines[1].hardware.hsm.set_delay(UNWRAP);
+    assert!((UNWRAP..2 * UNWRAP).contains(&opening(&mut world, 1, &newest)));
+    world.machines[1].hardware.hsm.set_delay(Duration::ZERO);
+    world.pass(3 * SECOND);
+    world.machines[1].hardware.hsm.set(Down);
+    opening(&mut world, 1, &oldest);
+
+    opening(&mut world, 2, &oldest);
 }

@@ -30,6 +30,20 @@ pub async fn apply(node: &Arc<Node>, config: &Config) {
     }
 }
 
+/// Loads the keys that were in use before a restart. After a second it goes on in the background,
+/// since a request for a key that is still cold loses less than that.
+pub async fn warm_up(node: &Node) {
+    let (keystore, status) = (node.keystore.clone(), node.keystore.status());
+    if status.store.is_ok() && status.hsm.is_ok() {
+        let warming = tokio::spawn(async move {
+            if let Err(error) = keystore.warm_up().await {
+                tracing::warn!("cannot load the keys that were in use before the start: {error}");
+            }
+        });
+        let _ = timeout(Duration::from_secs(1), warming).await;
+    }
+}
+
 /// Completes the audit log's account of the key changes that a crash cut short. Call it before the
 /// first change of this run. It works in the background.
 pub fn close_interrupted(node: Arc<Node>) {

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::error::{KeyError, Result};
 use super::format::{Action, Change, Id, Subject};
-use super::key::Key;
+use super::key::{Key, Need};
 use crate::Moment;
 use crate::store::StoreError;
 
@@ -38,7 +38,7 @@ pub struct Cache {
     hasher: RandomState,
     /// Held by whoever changes a shard, so that a load and a change to its key have an order.
     flights: Mutex<HashMap<String, (Id, Flight)>>,
-    outdated: Mutex<Vec<String>>,
+    unfinished: Mutex<Vec<String>>,
     loads: AtomicU64,
     evictions: AtomicU64,
 }
@@ -56,6 +56,13 @@ struct Slot {
     is_outdated: AtomicBool,
     is_used: AtomicBool,
     idle_since: Mutex<Moment>,
+}
+
+impl Slot {
+    #[inline]
+    fn serves(&self, need: Need) -> bool {
+        !self.is_outdated.load(Ordering::Acquire) && self.key.meets(need)
+    }
 }
 
 impl Default for CacheSettings {
@@ -78,7 +85,7 @@ impl Cache {
             shards: (0..SHARDS).map(|_| ArcSwap::default()).collect(),
             hasher: RandomState::default(),
             flights: Mutex::default(),
-            outdated: Mutex::default(),
+            unfinished: Mutex::default(),
             loads: 0.into(),
             evictions: 0.into(),
         }
@@ -89,10 +96,11 @@ impl Cache {
     pub fn with<T, F: FnOnce(&Arc<Key>) -> T>(
         &self,
         name: &str,
+        need: Need,
         work: F,
     ) -> std::result::Result<T, F> {
         let shard = self.shard(name).load();
-        match shard.get(name).filter(|slot| !slot.is_outdated.load(Ordering::Acquire)) {
+        match shard.get(name).filter(|slot| slot.serves(need)) {
             Some(slot) => {
                 if !slot.is_used.load(Ordering::Relaxed) {
                     slot.is_used.store(true, Ordering::Relaxed);
@@ -143,18 +151,18 @@ impl Cache {
                 Some(slot) if slot.key.edit == edit.id => {}
                 Some(_) if edit.action == Action::Deleted => self.put(name, None),
                 Some(slot) if !slot.is_outdated.swap(true, Ordering::Release) => {
-                    self.outdated.lock().push(name.clone());
+                    self.unfinished.lock().push(name.clone());
                 }
                 _ => {}
             }
         }
     }
 
-    /// The keys that were warm until a change, and have not been loaded again.
-    pub fn take_outdated(&self) -> Vec<String> {
-        let mut names = std::mem::take(&mut *self.outdated.lock());
-        let is_outdated = |slot: &Arc<Slot>| slot.is_outdated.load(Ordering::Acquire);
-        names.retain(|name| self.shard(name).load().get(name.as_str()).is_some_and(is_outdated));
+    /// The keys that were warm until a change, or lack older versions, and are still so.
+    pub fn take_unfinished(&self) -> Vec<String> {
+        let mut names = std::mem::take(&mut *self.unfinished.lock());
+        let is_unfinished = |slot: &Arc<Slot>| !slot.serves(Need::AllVersions);
+        names.retain(|name| self.shard(name).load().get(name.as_str()).is_some_and(is_unfinished));
         names
     }
 
@@ -218,6 +226,9 @@ impl Cache {
             return;
         }
         flights.remove(name);
+        if result.as_ref().is_ok_and(|key| !key.meets(Need::AllVersions)) {
+            self.unfinished.lock().push(name.to_owned());
+        }
         match result {
             Ok(key) => self.put(
                 name,

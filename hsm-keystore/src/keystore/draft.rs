@@ -8,6 +8,7 @@ use super::access::{Found, Write};
 use super::error::Result;
 use super::follow::View;
 use super::format::{Id, Record, StoredVersion, VersionInfo};
+use super::key::Need;
 use super::{Keystore, Version};
 use crate::crypto::{Cipher, HmacKey, MasterKey};
 use crate::kes_file::KesKey;
@@ -71,7 +72,9 @@ impl Draft<'_> {
 
     async fn hmac_key_of(&self, stored: &StoredVersion) -> Result<Option<HmacKey>> {
         let (inner, name) = (&self.keystore.inner, &self.found.name);
-        match inner.cache.with(name, |key| key.version(stored.info.id)).ok().flatten() {
+        let cached =
+            inner.cache.with(name, Need::CurrentVersion, |key| key.version(stored.info.id));
+        match cached.ok().flatten() {
             Some(cached) => Ok(cached.hmac.clone()),
             None => Ok(inner.reveal(&self.view, name, stored).await?.hmac),
         }

@@ -16,6 +16,7 @@ use super::cache::CacheSettings;
 use super::error::{KeyError, Result};
 use super::format::{Id, path};
 use super::hsm_checks::HsmReport;
+use super::key::Need;
 use super::{Inner, Keystore};
 use crate::hsm::HsmError;
 use crate::recovery::RecoveryInfo;
@@ -77,7 +78,7 @@ pub struct Counters {
 }
 
 pub struct Health {
-    cache: CacheSettings,
+    pub cache: CacheSettings,
     store: Check<Duration>,
     hsm: Check<()>,
     writes: Check<()>,
@@ -194,8 +195,8 @@ impl Inner {
         let mut changes = self.store.changes(path::JOURNAL);
         loop {
             if self.check_store().await.is_ok() {
-                for name in self.cache.take_outdated() {
-                    drop(self.flight(&name));
+                for name in self.cache.take_unfinished() {
+                    drop(self.flight(&name, Need::AllVersions));
                 }
             }
             let pause = self.health.lock().pause();

@@ -10,7 +10,7 @@ use super::format::{Id, Record, VersionInfo};
 use super::usage::LastUse;
 use crate::crypto::{Ciphertext, Dialect, HmacKey, MasterKey, transit};
 
-/// The live versions of one name.
+/// The live versions of one name, as far as they have been unwrapped.
 #[derive(Debug)]
 pub struct Key {
     /// The edit of the record that it was made from.
@@ -18,8 +18,15 @@ pub struct Key {
     current: Live,
     /// Oldest first, the current one included.
     versions: Vec<Live>,
-    /// The version whose HMAC key is in force.
+    is_whole: bool,
+    /// The version whose HMAC key is in force. Only a whole key knows which that is.
     hmac: Option<Arc<Version>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    CurrentVersion,
+    AllVersions,
 }
 
 /// The version that opened a ciphertext.
@@ -101,9 +108,19 @@ impl Key {
             |info: &VersionInfo| versions.iter().find(|live| live.version.info.id == info.id);
         let current = record.current().and_then(find).ok_or(KeyError::NotFound)?.clone();
         let mut sources = record.hmac_sources().filter_map(|stored| find(&stored.info));
-        let hmac =
-            sources.find(|live| live.version.hmac.is_some()).map(|live| live.version.clone());
-        Ok(Self { edit: record.edit.id, current, versions, hmac })
+        let is_whole = versions.len() == record.live().count();
+        let hmac = sources.find(|live| is_whole && live.version.hmac.is_some());
+        let hmac = hmac.map(|live| live.version.clone());
+        Ok(Self { edit: record.edit.id, current, versions, is_whole, hmac })
+    }
+
+    #[inline]
+    pub(super) fn meets(&self, need: Need) -> bool {
+        self.is_whole || need == Need::CurrentVersion
+    }
+
+    pub(super) fn edit_if_whole(&self) -> Option<Id> {
+        self.is_whole.then_some(self.edit)
     }
 
     /// Appends the plaintext to `out`.

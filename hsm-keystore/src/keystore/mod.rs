@@ -27,6 +27,7 @@ mod hsm_set;
 mod key;
 mod keyring;
 mod lifecycle;
+mod load;
 mod lost_header;
 mod mend;
 mod migrate;
@@ -78,9 +79,10 @@ pub use survey::{Finding, Survey};
 pub use take_over::{MOST_VAULT_VERSIONS, VaultKey, VaultVersion};
 pub use unseal::{Opened, Unsealed};
 
-use self::cache::{Cache, Flight};
+use self::cache::Cache;
 use self::error::Result;
-use self::keyring::{Keyring, overlapped};
+use self::key::Need;
+use self::keyring::Keyring;
 use crate::aside;
 use crate::crypto::{Dialect, transit};
 use crate::store::Store;
@@ -124,18 +126,22 @@ impl Keystore {
     /// Runs `work` on a key. When the key is warm, this is ready at once and takes no lock.
     #[inline]
     pub async fn with_key<T>(&self, name: &str, work: impl FnOnce(&Key) -> T) -> Result<T> {
-        match self.inner.cache.with(name, |key| work(key)) {
-            Ok(result) => Ok(result),
-            Err(work) => Ok(work(&aside(|| self.inner.load(name)).await?)),
-        }
+        self.with(name, Need::AllVersions, |key| work(key)).await
+    }
+
+    /// For encrypting: a cold key then waits for one unwrap, however many versions it has.
+    #[inline]
+    pub async fn with_current_version<T>(
+        &self,
+        name: &str,
+        work: impl FnOnce(&Key) -> T,
+    ) -> Result<T> {
+        self.with(name, Need::CurrentVersion, |key| work(key)).await
     }
 
     /// A key to hold for the length of one request.
     pub async fn key(&self, name: &str) -> Result<Arc<Key>> {
-        match self.inner.cache.with(name, Arc::clone) {
-            Ok(key) => Ok(key),
-            Err(_) => aside(|| self.inner.load(name)).await,
-        }
+        self.with(name, Need::AllVersions, Arc::clone).await
     }
 
     /// The key as the store has it now, whatever is left of the lease. Callers that come together
@@ -157,14 +163,15 @@ impl Keystore {
         out: &mut Vec<u8>,
     ) -> Result<Opener> {
         let mut open = |key: &Key| key.open(ciphertext, context, dialect, out);
-        let (opened, tried) = self.with_key(name, |key| (open(key), key.edit)).await?;
+        let (opened, tried) =
+            self.with_current_version(name, |key| (open(key), key.edit_if_whole())).await?;
         if let Some(opener) = opened {
             return Ok(opener);
         }
         if ciphertext.len() < transit::OVERHEAD {
             return Err(KeyError::NotAuthentic);
         }
-        let (_, opened) = aside(|| self.open_under_newer(name, tried, open)).await?;
+        let (_, opened) = aside(|| self.open_under_others(name, tried, open)).await?;
         opened.ok_or(KeyError::NotAuthentic)
     }
 
@@ -177,7 +184,8 @@ impl Keystore {
         dialect: Dialect,
         mut take: impl FnMut(Option<(&[u8], Opener)>) -> Result<()>,
     ) -> Result<()> {
-        let (mut key, mut is_reread) = (self.key(name).await?, false);
+        let mut key = self.with(name, Need::CurrentVersion, Arc::clone).await?;
+        let mut is_reread = false;
         let mut out = Zeroizing::new(Vec::new());
         for (ciphertext, context) in items {
             out.clear();
@@ -187,80 +195,37 @@ impl Keystore {
                 && ciphertext.len() >= transit::OVERHEAD
                 && !std::mem::replace(&mut is_reread, true)
             {
-                (key, opened) = aside(|| self.open_under_newer(name, key.edit, open)).await?;
+                (key, opened) =
+                    aside(|| self.open_under_others(name, key.edit_if_whole(), open)).await?;
             }
             take(opened.map(|opener| (&out[..], opener)))?;
         }
         Ok(())
     }
 
-    /// For a ciphertext that the key as of edit `tried` does not open: another node may have added
-    /// a version a moment ago.
-    async fn open_under_newer(
+    #[inline]
+    async fn with<T>(
         &self,
         name: &str,
-        tried: format::Id,
+        need: Need,
+        work: impl FnOnce(&Arc<Key>) -> T,
+    ) -> Result<T> {
+        match self.inner.cache.with(name, need, work) {
+            Ok(result) => Ok(result),
+            Err(work) => Ok(work(&aside(|| self.inner.load(name, need)).await?)),
+        }
+    }
+
+    /// For a ciphertext that the cached versions do not open. Older ones may not be unwrapped yet,
+    /// and another node may have added one a moment ago. `tried` is an edit that is known to fail.
+    async fn open_under_others(
+        &self,
+        name: &str,
+        tried: Option<format::Id>,
         open: impl FnOnce(&Key) -> Option<Opener>,
     ) -> Result<(Arc<Key>, Option<Opener>)> {
         let latest = self.inner.reload(name).await?;
-        let opened = (latest.edit != tried).then(|| open(&latest));
+        let opened = (tried != Some(latest.edit)).then(|| open(&latest));
         Ok((latest, opened.flatten()))
-    }
-}
-
-impl Inner {
-    async fn load(self: &Arc<Self>, name: &str) -> Result<Arc<Key>> {
-        let (flight, is_new) = self.flight(name);
-        match flight.await {
-            // That load may have looked before the key was created, and this request came after.
-            Err(KeyError::NotFound) if !is_new => self.flight(name).0.await,
-            result => result,
-        }
-    }
-
-    /// The key as a read that began after this call found it.
-    async fn reload(self: &Arc<Self>, name: &str) -> Result<Arc<Key>> {
-        let (flight, is_new) = self.flight(name);
-        match flight.await {
-            Ok(_) | Err(KeyError::NotFound) if !is_new => self.flight(name).0.await,
-            result => result,
-        }
-    }
-
-    fn flight(self: &Arc<Self>, name: &str) -> (Flight, bool) {
-        self.cache.flight(&self.runtime, name, |cached| {
-            let (inner, name) = (self.clone(), name.to_owned());
-            async move {
-                let (view, found) = inner.find(&name).await?;
-                let record = found.record?.ok_or(KeyError::NotFound)?;
-                inner.unwrap_key(&view, &name, &record, cached).await
-            }
-        })
-    }
-
-    /// Unwraps the live versions that `cached` does not have already.
-    async fn unwrap_key(
-        &self,
-        view: &follow::View,
-        name: &str,
-        record: &format::Record,
-        cached: Option<Arc<Key>>,
-    ) -> Result<Arc<Key>> {
-        record.current().ok_or(KeyError::NotFound)?;
-        if let Some(same) = cached.as_ref().filter(|key| key.edit == record.edit.id) {
-            return Ok(same.clone());
-        }
-        let versions = record.live().map(|stored| {
-            let known = cached.as_ref().and_then(|key| key.version(stored.info.id));
-            async move {
-                let version = match known {
-                    Some(version) => version,
-                    None => self.reveal(view, name, stored).await?.into(),
-                };
-                Ok(key::Live { version, last_use: self.usage.of(name, stored.info.id) })
-            }
-        });
-        let versions: Vec<_> = versions.collect();
-        Key::new(record, overlapped(versions).await?).map(Arc::new)
     }
 }

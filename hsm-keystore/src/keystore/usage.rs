@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use nix::time::{ClockId, clock_gettime};
@@ -97,6 +98,27 @@ impl Keystore {
     /// Saves a version's first use, and later ones hourly. At the node's `last` call it saves all.
     pub async fn save_uses(&self, last: bool) -> Result<()> {
         self.save(&self.inner.usage.unsaved(if last { 0 } else { LAG })).await
+    }
+
+    /// Up to `most` keys that any node may have used in the last `span`.
+    pub(super) async fn used_within(&self, span: Duration, most: usize) -> Result<Vec<String>> {
+        let (view, now) = (self.inner.view()?, Timestamp::now().as_second());
+        let since = (now - LAG).saturating_sub_unsigned(span.as_secs());
+        let (mut names, mut start) = (Vec::new(), String::new());
+        while names.len() < most {
+            let page = self.inner.store.page(path::USES, &start, NAMES_AT_ONCE).await?;
+            let Some((last, _)) = page.last() else { break };
+            start = format!("{last}\0");
+            names.extend(page.into_iter().filter_map(|(path, stored)| {
+                let name = &path[path::USES.len()..];
+                decode(&view, name, &Some(stored))
+                    .values()
+                    .any(|at| *at >= since)
+                    .then(|| name.into())
+            }));
+        }
+        names.truncate(most);
+        Ok(names)
     }
 
     async fn save(&self, uses: &[(Box<str>, Uses)]) -> Result<()> {

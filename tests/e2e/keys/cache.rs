@@ -58,6 +58,22 @@ fn a_rotation_unwraps_only_the_new_version_and_a_bad_ciphertext_nothing() {
 }
 
 #[test]
+fn keys_that_were_in_use_are_served_after_a_restart_without_the_hsm() {
+    let mut node = Node::configured();
+    let hsm = FaultyHsm::attach(&mut node);
+    let client = node.init().start().root_client();
+    let samples = Vec::from_iter((0..20).map(|n| Sample::of_new_key(&client, &format!("hot-{n}"))));
+    client.create_key("unused");
+    hsm.change(|faults| faults.latency = std::time::Duration::from_millis(20));
+
+    let client = node.restart().root_client();
+    eventually("they are loaded, with no request", || node.metric(CACHED) == 20.0);
+    hsm.fail(Fault::Code(0x30));
+    samples.iter().for_each(|sample| sample.opens(&client));
+    assert_eq!(node.metric(CACHED), 20.0);
+}
+
+#[test]
 fn checks_renew_the_lease_and_an_outage_ends_it() {
     let mut node = Node::configured();
     let hsm = FaultyHsm::attach(&mut node);

@@ -178,6 +178,12 @@ fn make_encrypted_bucket(minio: &Minio) {
     minio.mc(&["encrypt", "set", "sse-s3", "local/data"]).succeeds();
 }
 
+/// A restart after which no key is warm, since the store no longer says which were in use.
+pub fn restart_cold(node: &mut Node) -> &mut Node {
+    Rows::of(node.stop()).0.execute("DELETE FROM entries WHERE path LIKE 'used/%'", []).unwrap();
+    node.start()
+}
+
 /// The object holds its own name.
 fn put_object(minio: &Minio, name: &str) -> Outcome {
     let object = format!("local/data/{name}");

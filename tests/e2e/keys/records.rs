@@ -128,7 +128,7 @@ fn a_header_that_cannot_be_remembered_stops_no_create() {
 fn a_store_that_vanishes_or_is_swapped_is_an_outage_until_it_returns() {
     let mut node = Node::running();
     let cold = Sample::of_new_key(&node.root_client(), "cold");
-    let client = node.restart().root_client();
+    let client = restart_cold(&mut node).root_client();
     let warm = Sample::of_new_key(&client, "warm");
     // It has the same wrapping key.
     let mut other = node.sibling();

@@ -94,7 +94,7 @@ impl Pass<'_, op::KeyEncrypt> {
             .clone()
             .try_for_each(|(plaintext, context)| ensure_decryptable(plaintext.len(), context))?;
         let mut ciphertext = Vec::new();
-        self.with_key(|key| {
+        self.with_current_version(|key| {
             for (plaintext, context) in items {
                 ciphertext.clear();
                 let version = key.seal(plaintext, context, self.dialect(), &mut ciphertext);
@@ -211,7 +211,7 @@ impl<'a, Op> Pass<'a, Op> {
     /// `work` returns the number of the version that it used.
     #[inline]
     async fn encrypting(&self, work: impl FnOnce(&Key) -> u32) -> Result<()> {
-        self.exchange.used.only.set(Some(self.with_key(work).await?));
+        self.exchange.used.only.set(Some(self.with_current_version(work).await?));
         Ok(())
     }
 
@@ -235,6 +235,11 @@ impl<'a, Op> Pass<'a, Op> {
     #[inline]
     async fn with_key<T>(&self, work: impl FnOnce(&Key) -> T) -> Result<T> {
         Ok(self.keys().await?.with_key(self.name, work).await?)
+    }
+
+    #[inline]
+    async fn with_current_version<T>(&self, work: impl FnOnce(&Key) -> T) -> Result<T> {
+        Ok(self.keys().await?.with_current_version(self.name, work).await?)
     }
 }
 

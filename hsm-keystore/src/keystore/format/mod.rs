@@ -76,8 +76,10 @@ pub mod path {
         format!("{COPIES}{wrapping}/")
     }
 
+    pub const USES: &str = "used/";
+
     pub fn uses(name: &str) -> String {
-        format!("used/{name}")
+        format!("{USES}{name}")
     }
 
     pub fn part(document: Id, index: usize) -> String {

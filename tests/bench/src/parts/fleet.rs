@@ -49,6 +49,7 @@ struct Rig<'a> {
     bench: &'a Bench<'a>,
     nodes: Vec<Node>,
     hsm: FaultyHsm,
+    etcd: &'a Etcd,
     warm_key: &'a [String],
 }
 
@@ -72,7 +73,7 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
     endpoint.create_keys(&keys)?;
     let cold = endpoint.load(Work::Decrypt, cold_keys)?;
     nodes[0].stop();
-    let mut rig = Rig { bench, nodes, hsm, warm_key };
+    let mut rig = Rig { bench, nodes, hsm, etcd: &etcd, warm_key };
 
     page.heading(&WARM);
     for count in [1, NODES] {
@@ -107,6 +108,9 @@ impl Rig<'_> {
         measure: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
         self.hsm.change(|faults| faults.latency = Duration::ZERO);
+        // They would load the keys that the store says were in use.
+        let uses = format!("{}/used/", Etcd::PREFIX.trim_end_matches('/'));
+        self.etcd.ctl(&["del", "--prefix", &uses]).succeeds();
         self.bench.cores.start_apart(|| {
             for node in &mut self.nodes[..count] {
                 node.start();
