@@ -35,7 +35,7 @@ async fn a_file_that_is_gone_is_an_error_until_it_is_back() {
     fs::write(&file, "").unwrap();
     assert!(matches!(store.get(["a"]).await, Err(StoreError::Missing(_))));
     fs::write(&file, "This is no database. ".repeat(100)).unwrap();
-    assert!(matches!(store.get(["a"]).await, Err(StoreError::Failed(_))));
+    assert!(matches!(store.get(["a"]).await, Err(StoreError::Damaged(_))));
 
     fs::rename(&aside, &file).unwrap();
     assert_eq!(get(&store, "a").await.as_deref(), Some("1"));
