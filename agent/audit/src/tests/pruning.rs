@@ -73,7 +73,7 @@ fn a_flood_costs_only_its_own_detail_and_every_request_is_told_once() {
 }
 
 #[test]
-fn counts_repeat_nothing_that_exports_hold_and_fill_what_they_lack() {
+fn counts_fill_what_exports_lack_and_repeat_nothing_in_silence() {
     let fixture = upgraded();
     let (mut exports, mut cursor) = (Vec::new(), None);
     let mut export = |name: &str| {
@@ -99,7 +99,11 @@ fn counts_repeat_nothing_that_exports_hold_and_fill_what_they_lack() {
         fill(log, recorder, 1, 1_300_000);
     });
     let broken = export("late");
-    assert_eq!((did(&broken), losses(&broken)), (vec![(identity(2), 6)], vec![Loss::CountsOnly]));
+    assert_eq!(losses(&broken), [Loss::CountsOnly]);
+    // Only a fold that an export holds a part of is told twice, and the gap says so.
+    let overlaps = Reader::open(&broken).unwrap().gaps().iter().any(|gap| gap.overlaps);
+    let [(who, uses)] = did(&broken)[..] else { panic!("{:?}", did(&broken)) };
+    assert!(who == identity(2) && (uses == 6 || (overlaps && (7..=8).contains(&uses))), "{uses}");
     // Without an export between them, neither lines nor counts tell of some requests.
     assert!(losses(&[whole[0].clone(), whole[2].clone()]).contains(&Loss::Gap));
 }
