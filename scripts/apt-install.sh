@@ -4,9 +4,9 @@ set -euo pipefail
 
 missing=()
 for package in "$@"; do
-  if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed ]]; then
-    missing+=("$package")
-  fi
+  # Debian 13 added t64 to the names of many libraries.
+  states=$(dpkg-query -W -f ' ${db:Status-Status}' "$package" "${package}t64" 2>/dev/null || true)
+  [[ $states == *' installed'* ]] || missing+=("$package")
 done
 ((${#missing[@]})) || exit 0
 

@@ -13,4 +13,5 @@ packages=(
   libtcmalloc-minimal4 libunwind8
 )
 
+"$(dirname "$0")/../scripts/apt-install.sh" libcurl3-gnutls
 "$(dirname "$0")/unpack-debian.sh" "$HOME/.cache/kesbox/tools/ceph" "${packages[@]}"

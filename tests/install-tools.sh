@@ -9,7 +9,6 @@ debian_packages=(
   dbus-daemon
   dbus-session-bus-common
   etcd-client
-  libcurl3-gnutls
   libestr0
   libfastjson4
   liblognorm5

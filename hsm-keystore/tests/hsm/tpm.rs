@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::rig::{Rig, SECRET, check_until};
 
-const MODULE: &str = "libtpm2_pkcs11.so.1";
+const MODULE: &str = "libtpm2_pkcs11.so";
 
 /// A TPM holds three keys at a time, so it needs a resource manager, which needs a bus.
 struct Tpm {
@@ -37,7 +37,8 @@ impl Tpm {
             daemon
         };
         let exists = |name| folder.path().join(name).exists();
-        let pkcs11_tool = |rest: &str| command("pkcs11-tool", &format!("--module {MODULE} {rest}"));
+        let module = format!("/usr/lib/{}-linux-gnu/pkcs11/{MODULE}", std::env::consts::ARCH);
+        let pkcs11_tool = |rest: &str| command("pkcs11-tool", &format!("--module {module} {rest}"));
         let daemons = [
             start(
                 "swtpm",

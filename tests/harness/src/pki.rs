@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+use rcgen::KeyUsagePurpose::{DigitalSignature, KeyCertSign};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PublicKeyData,
 };
@@ -47,6 +48,8 @@ impl Pki {
         let key = KeyPair::generate().unwrap();
         let mut params = named(&format!("Test CA {}", &identity_of(&key)[..8]));
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        // Python demands this from 3.13 on, and that a server's certificate names its issuer's key.
+        params.key_usages = vec![KeyCertSign, DigitalSignature];
         params.subject_alt_names = CertificateParams::new(names).unwrap().subject_alt_names;
         let ca = CertifiedIssuer::self_signed(params, key).unwrap();
         let pki = Self {
@@ -72,6 +75,7 @@ impl Pki {
             let names = CertificateParams::new(["127.0.0.1".into(), "localhost".into()]).unwrap();
             params.subject_alt_names = names.subject_alt_names;
             params.extended_key_usages.push(ServerAuth);
+            params.use_authority_key_identifier_extension = true;
         })
     }
 
