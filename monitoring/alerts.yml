@@ -143,6 +143,10 @@ groups:
         expr: kesbox_certificate_expiry_timestamp_seconds - time() < 21 * 86400
         labels: {severity: warning}
         annotations: {summary: "The {{ $labels.certificate }} certificate of {{ $labels.instance }} expires within three weeks."}
+      - alert: KesboxClientCertificateExpiring
+        expr: kesbox_client_certificates_expiring > 0
+        labels: {severity: warning}
+        annotations: {summary: "The certificate of a client of {{ $labels.instance }} is near its end. Run kesbox status."}
       - alert: KesboxReloadFailed
         expr: kesbox_config_current == 0
         for: 5m

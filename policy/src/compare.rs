@@ -62,6 +62,7 @@ impl Rules {
     fn held_scopes(&self, operation: Operation) -> impl Iterator<Item = (&Policy, Scopes<'_>)> {
         let is_held = |policy: &Policy| {
             policy.source().identities.iter().any(|id| id.parse::<Identity>().is_ok())
+                || !policy.issued().is_empty()
         };
         let all = self.policies().map(move |policy| (policy, Scopes::of(Some(policy), operation)));
         all.filter(move |(policy, scopes)| !scopes.allow.is_empty() && is_held(policy))

@@ -9,6 +9,7 @@ mod bundle;
 mod compare;
 mod denial;
 mod identity;
+mod issued;
 mod listing;
 mod operation;
 mod pattern;
@@ -26,6 +27,7 @@ pub use bundle::{
 pub use bundle::{DeletedVersion, KeyRule, Period, Purge};
 pub use compare::{Access, access_gained};
 pub use identity::{Digest, Identity, NotAHash};
+pub use issued::{ClientName, IssuedClient, IssuedSource, Issuer};
 pub use operation::{Operation, Request};
 pub use pattern::{MAX_RULE_LENGTH, MAX_WILDCARD_SEGMENTS, RuleFault};
 pub use policy::{

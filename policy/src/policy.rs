@@ -1,10 +1,12 @@
 //! One policy: as written, and compiled.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::identity::Identity;
+use crate::issued::{IssuedClient, IssuedSource};
 use crate::operation::{Grant, Operation};
 use crate::pattern::{Globs, Pattern, RuleFault, canonical_rule, check_denial};
 use crate::rate::Rates;
@@ -32,6 +34,9 @@ pub struct PolicySource {
     /// Hashes, or placeholders such as `_` that no client can have.
     #[serde(deserialize_with = "null_as_empty")]
     pub identities: Vec<String>,
+    /// Clients named by their CA and a name, whatever their keys.
+    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "Vec::is_empty")]
+    pub issued: Vec<IssuedSource>,
     /// Whose each identity is.
     #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
@@ -60,6 +65,10 @@ pub enum PolicyFault {
     ApiKey(String),
     #[error("identity {identity} is also in policy {}; it can have only one", Quoted(.other))]
     IdentityInTwoPolicies { identity: Identity, other: String },
+    #[error("the client {} {why}", Quoted(.name))]
+    Issued { name: String, why: &'static str },
+    #[error("the client {} of this CA is also in policy {}; list it once", Quoted(.name), Quoted(.other))]
+    IssuedTwice { name: String, other: String },
     #[error("identity {0} is the root identity, which cannot have a policy")]
     RootHasPolicy(Identity),
     #[error("{} has a label but is not among the identities; add it or drop the label", Quoted(.0))]
@@ -85,6 +94,7 @@ pub struct Policy {
     source: PolicySource,
     allow: Box<[Rule]>,
     deny: Box<[Rule]>,
+    issued: BTreeMap<Identity, Arc<IssuedClient>>,
     /// The reason given when no rule matches.
     unmatched: Box<str>,
 }
@@ -105,10 +115,12 @@ impl PolicySource {
             items
         };
         let labels = self.labels.iter();
+        let issued = BTreeSet::from_iter(self.issued.into_iter().map(IssuedSource::canonical));
         Self {
             allow: list(&self.allow, canonical_rule),
             deny: list(&self.deny, canonical_rule),
             identities: list(&self.identities, canonical_identity),
+            issued: issued.into_iter().collect(),
             labels: labels
                 .map(|(id, label)| (canonical_identity(id), label.trim().into()))
                 .collect(),
@@ -124,6 +136,8 @@ impl PolicyFault {
             Self::Rule { rule: text, .. }
             | Self::Identity(text)
             | Self::ApiKey(text)
+            | Self::Issued { name: text, .. }
+            | Self::IssuedTwice { name: text, .. }
             | Self::LabelWithoutIdentity(text)
             | Self::Label(text) => Some(text.clone()),
             Self::IdentityInTwoPolicies { identity, .. } | Self::RootHasPolicy(identity) => {
@@ -158,7 +172,13 @@ impl Policy {
 
     /// Whose identity this is, if the policy says.
     pub fn label(&self, identity: &Identity) -> Option<&str> {
-        self.source.labels.get(&identity.to_string()).map(String::as_str)
+        let of_issued = self.issued.get(identity).map(|client| &client.label);
+        of_issued.or_else(|| self.source.labels.get(&identity.to_string())).map(String::as_str)
+    }
+
+    /// Its clients that are named by their issuer, by their identities.
+    pub fn issued(&self) -> &BTreeMap<Identity, Arc<IssuedClient>> {
+        &self.issued
     }
 
     /// The allow rules and identities that can have no effect.
@@ -186,6 +206,14 @@ impl Policy {
         let count = source.allow.len() + source.deny.len();
         PolicyFault::check_limit(count, MAX_RULES_PER_POLICY, "rules in one policy")?;
         check_identities(&source)?;
+        let mut issued = BTreeMap::new();
+        for entry in &source.issued {
+            let client = IssuedClient::new(entry)?;
+            if issued.insert(client.identity, Arc::new(client)).is_some() {
+                let (name, other) = (entry.name.clone(), name.to_owned());
+                return Err(PolicyFault::IssuedTwice { name, other });
+            }
+        }
 
         let mut compile = |verb: &str, rules: &[String]| -> Result<Box<[Rule]>, PolicyFault> {
             let compile_one = |rule: &String| match Pattern::new(rule, globs) {
@@ -209,7 +237,7 @@ impl Policy {
             });
         }
         let unmatched = format!("{name}: no rule allows it").into();
-        Ok(Self { name: name.to_owned(), source, allow, deny, unmatched })
+        Ok(Self { name: name.to_owned(), source, allow, deny, issued, unmatched })
     }
 
     /// The allow rules, and the deny rules.

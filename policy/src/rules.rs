@@ -9,6 +9,7 @@ use foldhash::{HashMap, HashSet};
 
 use crate::bundle::{DeletedVersion, KeyRule, KeyRules, Manifest};
 use crate::identity::{Digest, Identity};
+use crate::issued::{ClientName, IssuedClient};
 use crate::operation::{Grant, Operation, Request};
 use crate::pattern::Globs;
 use crate::policy::{
@@ -29,6 +30,7 @@ pub struct Rules {
 struct Policies {
     by_name: BTreeMap<String, Arc<Policy>>,
     by_identity: HashMap<Identity, Arc<Policy>>,
+    issued: HashMap<ClientName, Vec<Arc<IssuedClient>>>,
 }
 
 #[derive(Clone)]
@@ -115,6 +117,44 @@ impl Rules {
         self.decide(identity, operation, argument).map(drop).map_err(|rule| Refusal { rule })
     }
 
+    /// The identity to judge for a certificate with this key, for which the issuers of the
+    /// `vouched` clients vouch.
+    ///
+    /// A block of any of them wins. Then comes a key that the rules name, so that no CA can change
+    /// what the signers gave to a key. A certificate that is left with its key has no policy.
+    pub fn identify(&self, key: Identity, vouched: &[Identity]) -> Identity {
+        if vouched.is_empty() || self.blocks(&key) {
+            return key;
+        }
+        let blocked = vouched.iter().copied().find(|client| self.blocks(client));
+        blocked.or_else(|| self.one_of(vouched).filter(|_| !self.knows(&key))).unwrap_or(key)
+    }
+
+    /// The first of these clients, if they all have the same policy.
+    pub fn one_of(&self, clients: &[Identity]) -> Option<Identity> {
+        let (first, others) = clients.split_first()?;
+        let policy = |client| self.policy_of(client).map(Policy::name);
+        others.iter().all(|other| policy(other) == policy(first)).then_some(*first)
+    }
+
+    pub fn has_issued_clients(&self) -> bool {
+        !self.policies.issued.is_empty()
+    }
+
+    /// The clients that are named by their issuer.
+    pub fn issued_clients(&self) -> impl Iterator<Item = &IssuedClient> {
+        self.policies.issued.values().flatten().map(Arc::as_ref)
+    }
+
+    /// Those of them that have this name, each under another issuer.
+    pub fn issued_with(&self, name: &ClientName) -> impl Iterator<Item = &IssuedClient> {
+        self.policies.issued.get(name).into_iter().flatten().map(Arc::as_ref)
+    }
+
+    pub fn issued_client(&self, identity: &Identity) -> Option<&IssuedClient> {
+        self.policy_of(identity)?.issued().get(identity).map(Arc::as_ref)
+    }
+
     /// Whether the identity is root or has a policy, and is not blocked.
     pub fn knows(&self, identity: &Identity) -> bool {
         (self.root.as_ref() == Some(identity) || self.policies.by_identity.contains_key(identity))
@@ -158,11 +198,16 @@ impl Rules {
         self.policies.by_identity.keys().copied().chain(self.root).collect()
     }
 
-    /// The identities that have each label.
+    /// The identities that have each label. An issued client's name counts as one.
     pub fn labels(&self) -> BTreeMap<&str, BTreeSet<Identity>> {
         let mut labels = BTreeMap::<&str, BTreeSet<_>>::new();
         for (identity, label) in self.policies().flat_map(|policy| &policy.source().labels) {
             labels.entry(label).or_default().extend(identity.parse::<Identity>());
+        }
+        for client in self.issued_clients() {
+            for label in [&client.label, client.name.as_str()] {
+                labels.entry(label).or_default().insert(client.identity);
+            }
         }
         labels
     }
@@ -254,7 +299,15 @@ impl fmt::Debug for Rules {
 impl Policies {
     fn add(&mut self, policy: Policy, root: Option<Identity>) -> Result<(), PolicyFault> {
         let policy = Arc::new(policy);
-        for identity in policy.source().identities.iter().filter_map(|text| text.parse().ok()) {
+        for client in policy.issued().values() {
+            if let Some(other) = self.by_identity.get(&client.identity) {
+                let (name, other) = (client.name.as_str().into(), other.name().into());
+                return Err(PolicyFault::IssuedTwice { name, other });
+            }
+            self.issued.entry(client.name.clone()).or_default().push(client.clone());
+        }
+        let keys = policy.source().identities.iter().filter_map(|text| text.parse().ok());
+        for identity in keys.chain(policy.issued().keys().copied()) {
             if root == Some(identity) {
                 return Err(PolicyFault::RootHasPolicy(identity));
             }

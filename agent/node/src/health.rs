@@ -106,6 +106,7 @@ impl Node {
                 repairs: copy.repairs,
             }),
             keys: self.key_watch.status(),
+            clients: self.clients_status(),
             disks,
             bundles: self.rule_source.report().status().cloned(),
             audit: self.audit.status(),

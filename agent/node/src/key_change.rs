@@ -9,11 +9,12 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use kesbox_audit::{Change, PendingChange};
 use kesbox_keystore::{Approver, KeyError, Keystore};
-use kesbox_policy::{Identity, Rate, Request, Rules};
+use kesbox_policy::{Rate, Request, Rules};
 use parking_lot::Mutex;
 
 use crate::Node;
 use crate::failure::{Failure, Result};
+use crate::peer::Peer;
 use crate::shares::Lane;
 use crate::verdict::Grounds;
 
@@ -22,7 +23,7 @@ pub(crate) type Condition = Box<dyn Fn(&Rules) -> Result<()> + Send + Sync>;
 
 /// The client that asked for a change.
 pub(crate) struct Asker {
-    pub identity: Identity,
+    pub peer: Arc<Peer>,
     pub path: String,
     pub condition: Condition,
 }
@@ -75,11 +76,12 @@ impl Approval {
     async fn approve(&self, generation: u64, adds_versions: bool) -> Result<()> {
         let node = &self.node;
         let mut payer = None;
-        if let Some(Asker { identity, path, condition }) = &self.asker {
+        if let Some(Asker { peer, path, condition }) = &self.asker {
             let request = Request::parse(path).ok_or(Failure::Prohibited)?;
-            let (rates, grounds) = node.judge(identity, &request, generation).await;
+            let (rates, grounds) = node.judge(peer, &request, generation).await;
+            let identity = grounds.identity.ok_or(Failure::NoCertificate)?;
             let rules = self.progress.lock().grounds.insert(grounds).rules.clone();
-            payer = Some((*identity, rates?.changes.unwrap_or(Rate::OF_CHANGES)));
+            payer = Some((identity, rates?.changes.unwrap_or(Rate::OF_CHANGES)));
             condition(&rules)?;
         }
         // A KES that serves beside us would not have them.

@@ -16,8 +16,10 @@ use super::request_metrics::RequestMetrics;
 use crate::artifacts::copy_place;
 use crate::config::{ApiSettings, Config, syslog_tls};
 use crate::disks::Disks;
+use crate::gate::Caller;
 use crate::kes_move::KesMove;
 use crate::key_watch::KeyWatch;
+use crate::renewals::Renewals;
 use crate::rules::{Plan, RuleSource};
 use crate::shares::Shares;
 use crate::tls::Acceptor;
@@ -37,6 +39,7 @@ pub struct Node {
     pub(crate) audit: AuditLog,
     pub(crate) metrics: RequestMetrics,
     pub(crate) shares: Shares,
+    pub(crate) renewals: Renewals,
     pub(crate) kes_move: KesMove,
     pub(crate) disks: Disks,
     pub log_limit: LogLimit,
@@ -93,6 +96,7 @@ impl Node {
             audit,
             metrics: RequestMetrics::new(std::thread::available_parallelism()?.get()),
             shares: Shares::default(),
+            renewals: Renewals::default(),
             kes_move: KesMove::default(),
             disks: Disks::of(config),
             log_limit: LogLimit::default(),
@@ -112,9 +116,10 @@ impl Node {
         read(&self.settings.load().transit_mounts)
     }
 
-    /// Whether the rules name this identity and do not block it. That allows it nothing.
-    pub fn knows(&self, identity: &Identity) -> bool {
-        self.rules.load().knows(identity)
+    /// The caller's identity, if the rules name it and do not block it. That allows it nothing.
+    pub fn known_as(&self, caller: &Caller) -> Option<Identity> {
+        let rules = self.rules.load();
+        caller.identity_under(&rules).filter(|identity| rules.knows(identity))
     }
 
     /// Writes the last audit records. Call it once no request is left.

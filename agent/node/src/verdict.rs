@@ -7,12 +7,15 @@ use kesbox_policy::{Identity, Rates, Request, Rules};
 
 use crate::Node;
 use crate::failure::{Failure, Result};
+use crate::peer::Peer;
 use crate::rules::Lapse;
 
 /// What decided a request, for its audit record.
 pub(crate) struct Grounds {
     pub rule: String,
     pub rules: Arc<Rules>,
+    /// Who those rules took the caller for.
+    pub identity: Option<Identity>,
 }
 
 impl Node {
@@ -20,7 +23,7 @@ impl Node {
     /// Only the routes that report the node's health need no lease.
     pub(crate) async fn judge(
         &self,
-        identity: &Identity,
+        peer: &Peer,
         request: &Request<'_>,
         generation: u64,
     ) -> (Result<Rates>, Grounds) {
@@ -32,16 +35,17 @@ impl Node {
             false => self.rule_source.renew().await.err(),
         };
         let rules = self.rules.load_full();
-        let (outcome, rule) = match (rules.check(identity, request), lapse) {
+        let identity = peer.identity_under(&rules);
+        let (outcome, rule) = match (rules.check(&identity, request), lapse) {
             (Err(refusal), _) if !rules.are_valid() => {
                 (Err(Failure::NoRules(None)), refusal.rule())
             }
             // Rules that are out of date may lack a new client, so only a block still stands.
-            (_, Some(lapse)) if !rules.blocks(identity) => (Err(lapse.into()), Rules::UNCONFIRMED),
+            (_, Some(lapse)) if !rules.blocks(&identity) => (Err(lapse.into()), Rules::UNCONFIRMED),
             (Err(refusal), _) => (Err(Failure::Prohibited), refusal.rule()),
             (Ok(permit), _) => (Ok(permit.rates()), permit.rule()),
         };
-        (outcome, Grounds { rule: rule.to_owned(), rules })
+        (outcome, Grounds { rule: rule.to_owned(), rules, identity: Some(identity) })
     }
 }
 

@@ -4,7 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-use kesbox_policy::{Candidate, Identity, PolicySource, Quoted, is_valid_name};
+use kesbox_policy::{
+    Candidate, Identity, IssuedClient, IssuedSource, PolicySource, Quoted, is_valid_name,
+};
+use serde_json::json;
 
 use super::Folder;
 use super::credentials::ClientCertificate;
@@ -18,10 +21,21 @@ use crate::files::{self, MIB};
 pub struct NewClient<'a> {
     pub name: &'a str,
     pub template: &'a str,
-    /// Without it, a key pair is made.
-    pub certificate: Option<&'a Path>,
+    pub credential: Credential<'a>,
     pub author: Option<&'a str>,
     pub ticket: &'a str,
+}
+
+#[derive(Clone, Copy)]
+pub enum Credential<'a> {
+    /// A key pair that is made here.
+    New,
+    Certificate(&'a Path),
+    /// Any certificate that this CA issues for this name.
+    Issued {
+        issuer: &'a Path,
+        name: &'a str,
+    },
 }
 
 pub struct Added {
@@ -39,6 +53,8 @@ impl NewClient<'_> {
         ensure!(is_valid_name(name), "{} must be 1 to 80 of A-Z a-z 0-9 _ -", Quoted(name));
         let present = sources::build(&folder.file(Folder::SOURCES))?.candidate;
         let (rules, template) = (present.preview()?, read_template(folder, self.template)?);
+        let allows = parse_yaml::<Option<PolicySource>>(&template).context("the template")?;
+        ensure!(allows.is_some_and(|it| !it.allow.is_empty()), "the template allows nothing");
         let key = template.contains(OWN_KEYS).then(|| format!("{name}-default"));
         // Or the rules of `shop`, which end in `shop-*`, would reach the keys of `shop-eu`.
         ensure!(
@@ -47,18 +63,23 @@ impl NewClient<'_> {
         );
         let (config, manifest) = self.edits(folder, &present, key.as_deref())?;
 
-        let made = self.certificate.is_none().then(|| ClientCertificate::waiting(folder, name));
+        let is_new = matches!(self.credential, Credential::New);
+        let made = is_new.then(|| ClientCertificate::waiting(folder, name));
         let taken = || format!("there is a policy {name} already; choose another name");
-        let certificate = match self.certificate {
-            Some(path) => ClientCertificate::read(path)?,
-            None => {
+        let certificate = match self.credential {
+            Credential::Certificate(path) => ClientCertificate::read(path)?,
+            Credential::Issued { issuer, .. } => ClientCertificate::read_issuer(issuer)?,
+            Credential::New => {
                 let is_repeat = made.iter().flatten().any(|file| file.exists());
                 ensure!(is_repeat || rules.policy(name).is_none(), taken());
                 ClientCertificate::make(folder, name)?
             }
         };
-        let identity = certificate.identity;
-        let (path, text) = (policy_file(folder, name), policy_text(&template, name, identity));
+        let (identity, holder) = match self.credential {
+            Credential::Issued { name: listed, .. } => by_issuer(name, listed, &certificate.pem)?,
+            _ => (certificate.identity, by_key(name, certificate.identity)),
+        };
+        let (path, text) = (policy_file(folder, name), policy_text(&template, name, &holder));
         if rules.policy(name).is_some() {
             ensure!(path.exists() && fresh::is_absent_or(&path, &text)?, taken());
             return Ok(Added { identity, key, made });
@@ -106,9 +127,21 @@ pub(super) fn policy_file(folder: &Folder, name: &str) -> PathBuf {
     folder.file(Folder::SOURCES).join(format!("policies/{name}.yaml"))
 }
 
-pub(super) fn policy_text(template: &str, name: &str, identity: Identity) -> String {
+pub(super) fn policy_text(template: &str, name: &str, holder: &str) -> String {
     let rules = template.trim_end().replace(OWN_KEYS, &format!("{name}-"));
-    format!("{rules}\nidentities:\n  - \"{identity}\"\nlabels:\n  \"{identity}\": \"{name}\"\n")
+    format!("{rules}\n{holder}")
+}
+
+pub(super) fn by_key(label: &str, identity: Identity) -> String {
+    format!("identities:\n  - \"{identity}\"\nlabels:\n  \"{identity}\": \"{label}\"\n")
+}
+
+fn by_issuer(label: &str, name: &str, issuer: &str) -> Result<(Identity, String)> {
+    let entry = IssuedSource { name: name.into(), issuer: issuer.into(), label: None };
+    let (identity, name) = (IssuedClient::new(&entry)?.identity, json!(name));
+    let issuer = issuer.trim_end().replace('\n', "\n      ");
+    let fields = format!("name: {name}\n    label: \"{label}\"\n    issuer: |\n      {issuer}");
+    Ok((identity, format!("issued:\n  - {fields}\n")))
 }
 
 fn read_template(folder: &Folder, name: &str) -> Result<String> {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use kesbox_policy::Identity;
 use pkcs8::LineEnding;
 
@@ -15,10 +15,10 @@ use crate::tls::{certificate, pem};
 
 const LIFETIME: Duration = Duration::from_hours(365 * 24);
 
-/// A client's certificate, without any key or issuer that its file also held.
+/// A client's certificate or its CA's, without any key or issuer that its file also held.
 pub struct ClientCertificate {
     pub identity: Identity,
-    pem: String,
+    pub pem: String,
 }
 
 impl ClientCertificate {
@@ -26,6 +26,13 @@ impl ClientCertificate {
         let first = &pem::read_certificates(path)?[0];
         let pem = pkcs8::der::pem::encode_string("CERTIFICATE", LineEnding::LF, first)?;
         Ok(Self { identity: certificate::identity_of(first)?, pem })
+    }
+
+    /// Of a file with several, the signers might be taken to trust another than they do.
+    pub fn read_issuer(path: &Path) -> Result<Self> {
+        let count = pem::read_certificates(path)?.len();
+        ensure!(count == 1, "{} holds {count} certificates; give one CA's alone", path.display());
+        Self::read(path)
     }
 
     /// Makes a key and a certificate that wait for their owner, or finds those made before.

@@ -14,9 +14,9 @@ mod scaffold;
 mod store;
 pub mod templates;
 
-pub use client::{Added, NewClient};
+pub use client::{Added, Credential, NewClient};
 pub use folder::{Folder, PACKAGE_FOLDER};
 pub use plan::{Holder, Plan};
-pub use scaffold::{check_vacant, is_scaffolded, scaffold};
+pub use scaffold::{check_vacant, is_scaffolded, keep_pin, scaffold};
 pub use store::{create_store, end_rehearsal};
 pub use templates::ROLES;

@@ -9,7 +9,7 @@ use kesbox_policy::Role;
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use super::client::{policy_file, policy_text, template_file};
+use super::client::{by_key, policy_file, policy_text, template_file};
 use super::credentials::{ClientCertificate, make_pair};
 use super::fresh::{self, Readers};
 use super::package::{self, SAMPLE_CONFIG};
@@ -47,12 +47,11 @@ pub fn scaffold(
     if folder.is_packaged() && !folder.has(Folder::PLAN)? {
         package::check(plan)?;
     }
-    let pin_file = if folder.is_packaged() { package::PIN.into() } else { folder.file(OWN_PIN) };
     let pin = match given_pin {
-        None if !pin_file.try_exists()? => Some(ask_pin()?),
+        None if !pin_file(folder).try_exists()? => Some(ask_pin()?),
         given => given,
     };
-    pin.map(|pin| fresh::create(&pin_file, &pin, Readers::Only(None))).transpose()?;
+    pin.map(|pin| keep_pin(folder, &pin)).transpose()?;
     plan.save(folder)?;
 
     if let Some(server) = &folder.server_user {
@@ -63,6 +62,15 @@ pub fn scaffold(
     fresh::create_folder(&folder.file(Folder::ARTIFACTS))?;
     sources(folder, plan)?;
     fresh::create_over_sample(&folder.file(Folder::CONFIG), SAMPLE_CONFIG, &config(folder, plan))
+}
+
+/// Refuses if another PIN is in place.
+pub fn keep_pin(folder: &Folder, pin: &str) -> Result<()> {
+    fresh::create(&pin_file(folder), pin, Readers::Only(None))
+}
+
+pub(super) fn pin_file(folder: &Folder) -> PathBuf {
+    if folder.is_packaged() { package::PIN.into() } else { folder.file(OWN_PIN) }
 }
 
 fn server_certificate(folder: &Folder, plan: &Plan) -> Result<()> {
@@ -88,7 +96,8 @@ fn sources(folder: &Folder, plan: &Plan) -> Result<()> {
         if ROLES.contains(&name) {
             let certificate = ClientCertificate::make(folder, name)?;
             certificate.admit(folder, name)?;
-            create(policy_file(folder, name), &policy_text(&text, name, certificate.identity))?;
+            let holder = by_key(name, certificate.identity);
+            create(policy_file(folder, name), &policy_text(&text, name, &holder))?;
         }
     }
     create(folder.file(Folder::CASES), templates::CASES)?;

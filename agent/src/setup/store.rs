@@ -7,6 +7,7 @@ use kesbox_jobs::{Output, Session, init};
 use kesbox_keystore::recovery::Custodian;
 
 use super::fresh::{self, Readers};
+use super::scaffold::pin_file;
 use super::{Folder, Plan};
 use crate::files::{self, Access};
 
@@ -25,7 +26,9 @@ pub fn create_store(folder: &Folder, plan: &Plan, out: &dyn Output) -> Result<()
         writeln!(out, "The continuous copy has begun.")
     };
     folder.as_server(create).with_context(|| {
-        format!("run `kesbox setup` again once this is mended, in {} if need be", config.display())
+        let (config, pin) = (config.display(), pin_file(folder));
+        let places = format!("the settings are in {config}, and the PIN in {}", pin.display());
+        format!("run `kesbox setup` again once this is mended ({places})")
     })?;
 
     // Nothing can have been released to a key whose public half was never written.

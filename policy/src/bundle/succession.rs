@@ -75,6 +75,7 @@ impl VerifiedBundle {
             ("`purge`", purge.iter().any(|entry| matches!(entry, Purge::Version(_)))),
             ("`rate`", policies().any(|policy| policy.source().rate != Rates::default())),
             ("a rule for a new route", patterns.any(|pattern| pattern.is_only_for(&NEW))),
+            ("`issued`", policies().any(|policy| !policy.issued().is_empty())),
             ("`resumes`", resumes.is_some()),
         ];
         features.into_iter().find_map(|(feature, is_used)| is_used.then_some(feature))

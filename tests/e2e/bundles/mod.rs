@@ -3,6 +3,7 @@
 mod blocking;
 mod build;
 mod intake;
+mod issued;
 mod keys;
 mod lease;
 mod loading;

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use kesbox::setup::templates;
-use kesbox_harness::{Token, assert_mentions, manual_block};
+use kesbox_harness::{Pki, Token, assert_mentions, manual_block};
 use kesbox_policy::PolicySource;
 use serde_json::Value;
 
@@ -40,6 +40,7 @@ fn the_page_leads_to_a_node_that_serves_an_application_and_can_be_recovered() {
     let printed = Vec::from_iter(before_start.iter().map(|step| site.follow(step)));
     let ending = ["Published", "reads back whole", "version 1 verifies", "would recover all"];
     assert_mentions(printed.last().unwrap(), &ending);
+    assert!(!printed.last().unwrap().contains("not marked as a CA"));
     assert!(site.op("grep -rl AGE-SECRET-KEY .").failure().is_empty());
     assert_mentions(&site.read("sources/manifest.yaml"), &["root: disabled"]);
     let _server = site.start();
@@ -55,6 +56,21 @@ fn the_page_leads_to_a_node_that_serves_an_application_and_can_be_recovered() {
     let decrypt = format!("key decrypt minio-default {}", key["ciphertext"].as_str().unwrap());
     let opened = site.as_client("minio", &decrypt).success();
     assert_mentions(&opened, &[key["plaintext"].as_str().unwrap()]);
+
+    // A client that is named by its CA needs no signer for a new key.
+    let pki = Pki::create();
+    fs::copy(pki.ca_file(), site.file("ca.crt")).unwrap();
+    site.op("kesbox setup add shop --as app --issuer ca.crt --san shop.example").success();
+    let reviewed = site.op("kesbox bundle review bundle.tar.gz").success();
+    assert_mentions(&reviewed, &["Trusts a CA", "shop.example"]);
+    add[1..].iter().for_each(|step| drop(site.follow(step)));
+    for _renewal in 0..2 {
+        let name = rcgen::SanType::DnsName("shop.example".try_into().unwrap());
+        let issued = pki.issue(Pki::ed25519_key(), |it| it.subject_alt_names = vec![name]);
+        fs::copy(issued.cert_file, site.file("handover/shop.crt")).unwrap();
+        fs::copy(issued.key_file, site.file("handover/shop.key")).unwrap();
+        site.until_served("shop", "key dek shop-default");
+    }
 
     for allowed in ["key create other", "key rotate other", "key rm other", "key restore other"] {
         site.as_client("admin", allowed).success();
@@ -88,7 +104,7 @@ fn the_page_leads_to_a_node_that_serves_an_application_and_can_be_recovered() {
     // What was removed stays removed, and nothing is published behind the operator's back.
     site.op("rm clients/auditor.crt handover/auditor.* sources/policies/auditor.yaml").success();
     let before = site.snapshot();
-    assert_mentions(&site.op("kesbox setup").success(), &["version 2 verifies"]);
+    assert_mentions(&site.op("kesbox setup").success(), &["version 3 verifies"]);
     assert_eq!(site.snapshot(), before);
 }
 
@@ -104,6 +120,8 @@ fn it_asks_for_its_answers_and_goes_on_after_each_failure() {
     let failed = site.run("operator", "kesbox setup --pin-file \"$PIN\"", &answers).failure();
     assert_mentions(&failed, &["mistyped", "run `kesbox setup` again"]);
     assert_mentions(&site.op(&create(&site)).failure(), &["other answers"]);
+    let other_pin = site.op("umask 077; echo 1 > ../pin; kesbox setup --pin-file ../pin").failure();
+    assert_mentions(&other_pin, &["secrets/pin", "overwrites nothing"]);
 
     // As if it had been killed between a role's key and its certificate.
     let admin = site.read("handover/admin.key");
@@ -205,12 +223,17 @@ fn each_template_reaches_only_its_own_keys_and_adding_keeps_what_people_wrote() 
     assert_mentions(&site.read("sources/manifest.yaml"), &kept);
     assert_eq!(site.file("config.yaml").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
+    site.op("touch sources/templates/empty.yaml; cat clients/{admin,auditor}.crt > ../two.crt")
+        .success();
     let before = site.snapshot();
     site.op(&format!("{deputy}; kesbox setup add minio --as minio")).success();
     for (arguments, reason) in [
         ("minio-eu --as minio", "no hyphen"),
         ("../x --as app", "must be 1 to 80"),
         ("x --as nginx", "seaweedfs"),
+        ("x --as empty", "allows nothing"),
+        ("x --as app --issuer ../deputy.crt --san x.example", "not marked as a CA"),
+        ("x --as app --issuer ../two.crt --san x.example", "holds 2 certificates"),
         ("minio --as admin", "already"),
         ("deputy --as on-call", "already"),
         ("x --as admin --cert ../deputy.crt", "can have only one"),

@@ -87,14 +87,14 @@ impl Site {
     #[track_caller]
     pub fn follow(&self, (who, command): &Step) -> String {
         let is_signing = command.contains("bundle sign");
-        let is_first = !self.file("artifacts/fleets").exists();
+        let is_risky = !self.file("artifacts/fleets").exists() || self.file("ca.crt").exists();
         if is_signing {
             let files = "../operator/{bundle.tar.gz,trust.json,cases.yaml,artifacts}";
             self.run(who, &format!("cp -r {files} ."), "").success();
         } else if command.contains("recover release") {
             self.run(who, "cp ../operator/shares/* ../operator/once.pub .", "").success();
         }
-        let answer = if is_first { "accept\n" } else { "y\n" };
+        let answer = if is_risky { "accept\n" } else { "y\n" };
         let printed = self.run(who, &self.localised(command), answer).success();
         let own = ["json", "pub", "age"].map(|ending| format!("{who}.{ending}"));
         for name in own.iter().map(String::as_str).chain(is_signing.then_some("bundle.tar.gz")) {

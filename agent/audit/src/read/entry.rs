@@ -21,6 +21,8 @@ pub struct Entry<'a> {
     /// `None` for a request.
     pub event: Option<&'a str>,
     pub identity: Option<&'a str>,
+    /// The hash of the key that was used, where the identity is that of a name.
+    pub client_key: Option<&'a str>,
     pub address: Option<&'a str>,
     #[serde(default, borrow)]
     pub method: Cow<'a, str>,

@@ -102,6 +102,7 @@ fn concerns(entry: &Entry, wanted: &str, blocks: &mut HashSet<String>) -> Result
         blocks.extend(entry.id.map(str::to_owned));
     }
     let named = entry.path.strip_prefix(Operation::IdentityBlock.path());
-    Ok(entry.identity.into_iter().chain(named).any(|identity| identity.starts_with(wanted))
+    let mut identities = [entry.identity, entry.client_key, named].into_iter().flatten();
+    Ok(identities.any(|identity| identity.starts_with(wanted))
         || entry.id.is_some_and(|id| blocks.contains(id)))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use kesbox_policy::{Identity, PolicySource};
+use kesbox_policy::{Identity, IssuedClient, PolicySource};
 
 use super::details::{Configuration, details_of};
 use super::entry::Entry;
@@ -36,6 +36,9 @@ impl Labels {
             }
             _ => return,
         };
+        let issued =
+            policies.values().flat_map(|policy| &policy.issued).flat_map(IssuedClient::new);
+        self.labels.extend(issued.map(|client| (client.identity.to_string(), client.label)));
         for (identity, label) in policies.into_values().flat_map(|policy| policy.labels) {
             self.labels.extend(identity.parse().map(|it: Identity| (it.to_string(), label)));
         }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
-use kesbox_policy::{Digest, Identity};
+use kesbox_policy::{Digest, Identity, IssuedClient};
 
 use crate::format::event::{format_time, write_json};
 
@@ -29,6 +29,15 @@ impl Client {
         let if_any = quoted.map(|quoted| format!(r#""identity":{quoted},"#)).unwrap_or_default();
         let kes_fields = format!(r#","request":{{"ip":"{address}",{if_any}"path":"#);
         Self { identity, fields, kes_fields }
+    }
+
+    /// A client that the rules name by its issuer. Its `key` is on record, and rations nothing.
+    pub fn issued(client: &IssuedClient, key: Identity, address: IpAddr) -> Self {
+        let mut this = Self::new(Some(client.identity), address);
+        let name = serde_json::json!(client.name.as_str());
+        let more = format!(r#","client_name":{name},"client_key":"{key}","address":"#);
+        this.fields = this.fields.replacen(r#","address":"#, &more, 1);
+        this
     }
 }
 

@@ -6,7 +6,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kesbox_node::gate::{Caller, Gate};
-use kesbox_policy::Identity;
 use tokio::task::AbortHandle;
 
 use super::admission::{Admission, Holder};
@@ -24,7 +23,6 @@ pub(crate) struct Connection {
     pub(super) is_known: bool,
     /// Its certificate is no longer trusted, so it may start no request.
     pub(super) is_distrusted: Cell<bool>,
-    pub(super) identity: Option<Identity>,
     pub(super) address: IpAddr,
     pub(super) meter: Rc<Meter>,
     pub(super) long_bodies: LongBodies,
@@ -50,7 +48,7 @@ pub(super) struct LongBodies {
 impl Connection {
     /// Who the rules take the caller for now. They may have changed since it connected.
     pub(super) fn holder(&self) -> Holder {
-        let known = self.identity.filter(|identity| self.core.gate.node().knows(identity));
+        let known = self.core.gate.node().known_as(&self.caller);
         known.map_or(Holder::Stranger(self.address), Holder::Client)
     }
 

@@ -65,26 +65,25 @@ async fn establish_and_serve<S: Service>(
     drop(seat);
     let Some((mut stream, identity)) = established else { return Ok(()) };
 
-    let known = identity.filter(|identity| node.knows(identity));
+    let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+    let caller = Caller::with_chain(identity, chain, address);
+    let known = node.known_as(&caller);
     let mut seat = core.admission.admit(known.map_or(Holder::Stranger(address), Holder::Client))?;
     let _counted = core.gate.metrics().open_connection();
     let is_known = known.is_some();
     stream.get_mut().0.may_read_ahead = is_known;
     let connection = Rc::new(Connection {
         core,
-        caller: Caller::new(identity, address),
+        caller,
         was_used: Cell::new(false),
         streams: Arc::default(),
         is_known,
         is_distrusted: Cell::new(false),
-        identity,
         address,
         meter: stream.get_ref().0.meter.clone(),
         long_bodies: LongBodies::default(),
         task: OnceCell::new(),
     });
-
-    let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
 
     // The protocol has a task of its own, so that a request wakes none of the waits below.
     let (close, closing) = oneshot::channel();
@@ -99,10 +98,11 @@ async fn establish_and_serve<S: Service>(
             connection.log_closing(why);
             return Ok(());
         },
-        why = tls::Acceptor::until_distrusted(&chain, || node.acceptor()) => {
+        why = tls::Acceptor::until_distrusted(connection.caller.chain(), || node.acceptor()) => {
             connection.is_distrusted.set(true);
             connection.log_closing(why);
         }
+        () = node.until_renewal_is_due(&connection.caller) => {}
         () = node.stopping.cancelled() => {}
     }
     let _ = close.send(());

@@ -20,14 +20,16 @@ impl Pass<'_, op::IdentityBlock> {
     pub async fn block(self, is_forced: bool) -> Result<Blocked> {
         let identity = self.named_identity().ok_or(Failure::InvalidName)?;
         self.block_chosen(|rules| {
-            let is_named = rules.knows(&identity) || rules.blocks(&identity);
+            let is_named = rules.knows(&identity)
+                || rules.blocks(&identity)
+                || self.node().renewals.user_of(&identity).is_some();
             // Without a bundle, the refusal that helps is that there are no blocks at all.
             if is_named || is_forced || rules.bundle().is_none() {
                 return Ok(identity);
             }
             Err(Failure::Mismatch(format!(
-                "nothing is blocked: {identity} is not root and has no policy; \
-                 check it, or block it all the same with --force"
+                "nothing is blocked: {identity} is not root and has no policy, nor has this node \
+                 seen a client use it; check it, or block it all the same with --force"
             )))
         })
         .await
@@ -35,9 +37,9 @@ impl Pass<'_, op::IdentityBlock> {
 
     /// Blocks the one identity that has this label, or begins with these digits.
     pub async fn block_named(self, name: &str) -> Result<Blocked> {
-        let caller = self.identity()?;
+        let peer = self.peer()?;
         self.block_chosen(|rules| {
-            let identity = only_one_named(rules, name)?;
+            let (identity, caller) = (only_one_named(rules, name)?, peer.identity_under(rules));
             // Rules name identities by their hash, and another name must not get past them.
             let (block, hash) = (Operation::IdentityBlock, identity.to_string());
             rules.would_allow(&caller, block, &hash).map(|()| identity).map_err(|refusal| {
@@ -52,23 +54,27 @@ impl Pass<'_, op::IdentityBlock> {
         &self,
         choose: impl FnOnce(&Rules) -> Result<Identity>,
     ) -> Result<Blocked> {
-        let (turn, by) = (self.turn().await?, self.identity()?);
+        let (turn, by) = (self.turn().await?, self.peer()?.clone());
         let (rules, source) = (self.node().rules.load_full(), self.node().rule_source.clone());
         let identity = choose(&rules)?;
-        let blocking = async move { source.block(identity, by).await };
+        let blocking = async move { source.block(identity, &by).await };
         let policy = rules.policy_of(&identity);
+        let user = self.node().renewals.user_of(&identity);
+        let user = user.and_then(|user| rules.issued_client(&user));
         Ok(Blocked {
             block: self.detach(turn.during(blocking)).await??,
             admin: rules.root() == Some(&identity),
             policy: policy.map(|policy| policy.name().to_owned()),
             label: policy.and_then(|policy| policy.label(&identity)).map(str::to_owned),
+            key_of: user.map(|user| user.name.as_str().to_owned()),
         })
     }
 }
 
 impl Exchange<'_> {
     pub fn is_caller_blocked(&self) -> bool {
-        self.caller.identity.is_some_and(|identity| self.gate.node.rules.load().blocks(&identity))
+        let rules = self.gate.node.rules.load();
+        self.caller.identity_under(&rules).is_some_and(|identity| rules.blocks(&identity))
     }
 }
 

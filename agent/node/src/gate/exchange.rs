@@ -2,17 +2,17 @@
 
 use std::cell::Cell;
 use std::fmt::Display;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::Response;
-use kesbox_audit::{Client, Recorder, RequestRecord};
+use kesbox_audit::{Recorder, RequestRecord};
 use kesbox_base::inert::excerpt;
 use kesbox_keystore::crypto::Dialect;
 use kesbox_keystore::{Moment, aside};
 use kesbox_policy::{Identity, Operation, Permit, Rates, Request, Rules};
 
+use super::Caller;
 use super::data_keys::UsedVersions;
 use crate::Node;
 use crate::failure::{Failure, Result};
@@ -31,19 +31,12 @@ pub struct Gate {
     metrics: Arc<CoreMetrics>,
 }
 
-/// Who is at the other end of a connection.
-pub struct Caller {
-    /// `None` for a probe that has no certificate.
-    pub(super) identity: Option<Identity>,
-    pub(super) address: IpAddr,
-    pub(super) has_tried_rescue: Cell<bool>,
-    for_audit: Client,
-}
-
 /// Audits and counts its request when dropped, so that no way out can skip that.
 pub struct Exchange<'a> {
     pub(super) gate: &'a Gate,
     pub(super) caller: &'a Caller,
+    /// Who the latest decision took the caller for.
+    pub(super) identity: Cell<Option<Identity>>,
     pub(super) method: &'a str,
     pub(super) path: &'a str,
     pub(super) started: Moment,
@@ -59,13 +52,6 @@ pub struct Exchange<'a> {
     door: Cell<Option<&'static str>>,
     pub(super) dialect: Cell<Dialect>,
     pub(super) used: UsedVersions,
-}
-
-impl Caller {
-    pub fn new(identity: Option<Identity>, address: IpAddr) -> Self {
-        let for_audit = Client::new(identity, address);
-        Self { identity, address, has_tried_rescue: false.into(), for_audit }
-    }
 }
 
 impl Gate {
@@ -100,10 +86,12 @@ impl Gate {
         let (started, lease_end) = (Moment::now(), self.node.rule_source.lease.end());
         let rules = self.node.rules.load();
         let request = Request::parse(path);
-        let asked = caller.identity.as_ref().zip(request.as_ref());
+        let identity = caller.identity_under(&rules);
+        let asked = identity.as_ref().zip(request.as_ref());
         let exchange = Exchange {
             gate: self,
             caller,
+            identity: identity.into(),
             method,
             path,
             started,
@@ -173,30 +161,38 @@ impl<'a> Exchange<'a> {
 
     #[inline]
     pub(super) fn spend(&self, rates: Rates) -> Result<()> {
-        let (Some(rate), Some(identity)) = (rates.requests, &self.caller.identity) else {
+        let (Some(rate), Some(identity)) = (rates.requests, self.identity.get()) else {
             return Ok(());
         };
-        self.gate.node.shares.spend(*identity, Lane::Requests, rate)
+        self.gate.node.shares.spend(identity, Lane::Requests, rate)
     }
 
     /// For the moment of use. A slow body or a pause may have outlasted the rules or the lease.
     #[inline]
     pub async fn confirm(&self) -> Result<Rates> {
         let is_same = Arc::ptr_eq(self.rules, &self.gate.node.rules.load());
+        // Under the same rules, only a certificate's end changes who the caller is.
+        let is_still = |permit: &Permit| {
+            self.caller.identity_under(self.rules).as_ref() == Some(permit.identity())
+        };
         match &self.permit {
-            Some(permit) if is_same && Moment::now() < self.lease_end => Ok(permit.rates()),
+            Some(permit) if is_same && Moment::now() < self.lease_end && is_still(permit) => {
+                Ok(permit.rates())
+            }
             _ => aside(|| self.judge()).await,
         }
     }
 
     pub(super) fn decided_by(&self, rule: &str) {
         let rules = self.gate.node.rules.load_full();
-        self.later.set(Some(Grounds { rule: rule.to_owned(), rules }.into()));
+        let identity = self.caller.identity_under(&rules);
+        self.later.set(Some(Grounds { rule: rule.to_owned(), rules, identity }.into()));
     }
 
     /// Puts a decision on record, and a refusal in the console log too.
     pub(super) fn conclude<T>(&self, outcome: Result<T>, grounds: Grounds) -> Result<T> {
         let is_push = self.request.is_some_and(|asked| asked.operation() == Operation::BundlePush);
+        self.identity.set(grounds.identity);
         // A refused push may yet be a rescue.
         if matches!(outcome, Err(Failure::Prohibited)) && !is_push {
             self.log(|method, path, ip, identity| {
@@ -215,15 +211,15 @@ impl<'a> Exchange<'a> {
     }
 
     pub(super) async fn judge(&self) -> Result<Rates> {
-        let identity = self.caller.identity.as_ref().ok_or(Failure::NoCertificate)?;
+        let peer = self.caller.peer.as_ref().ok_or(Failure::NoCertificate)?;
         let request = self.request.as_ref().ok_or(Failure::Prohibited)?;
-        let (outcome, grounds) = self.gate.node.judge(identity, request, 0).await;
+        let (outcome, grounds) = self.gate.node.judge(peer, request, 0).await;
         self.conclude(outcome, grounds)
     }
 
     fn log(&self, line: impl FnOnce(&str, &str, &str, &str)) {
         if self.gate.node.log_limit.allows() {
-            let identity = self.caller.identity.map(|id| id.to_string()).unwrap_or_default();
+            let identity = self.identity.get().map(|id| id.to_string()).unwrap_or_default();
             let address = self.caller.address.to_string();
             line(&excerpt(self.method), &excerpt(self.path), &address, &identity);
         }
@@ -239,14 +235,15 @@ impl Drop for Exchange<'_> {
             (None, Some(permit)) if self.is_permit_used.get() => (permit.rule(), self.rules),
             (None, _) => ("", self.rules),
         };
+        let identity = later.as_ref().map_or(self.identity.get(), |grounds| grounds.identity);
         let operation = self.request.map(|request| request.operation());
         // Only an open route is permitted to a stranger, which spares most requests the search.
         let is_named = later.is_none() && !["", Rules::OPEN_ROUTE].contains(&rule);
         self.gate.metrics.end_request(operation, status, duration);
         self.gate.recorder.record(&RequestRecord {
             time: SystemTime::now() - duration,
-            client: &self.caller.for_audit,
-            known: is_named || self.caller.identity.is_some_and(|identity| rules.knows(&identity)),
+            client: &self.caller.for_audit(identity, rules),
+            known: is_named || identity.is_some_and(|identity| rules.knows(&identity)),
             door: self.door.get(),
             method: self.method,
             path: self.path,

@@ -162,7 +162,7 @@ impl Pass<'_, op::KeyListDeleted> {
         let prefix = listing_prefix(self.name).ok_or(Failure::InvalidName)?;
         let mut names = self.keys().await?.list_deleted(prefix).await?;
         let (rules, listing) = (self.node().rules.load(), Operation::KeyListDeleted);
-        rules.keep_listable(&self.identity()?, listing, self.name, &mut names);
+        rules.keep_listable(&self.peer()?.identity_under(&rules), listing, self.name, &mut names);
         Ok(names)
     }
 }
@@ -172,7 +172,7 @@ impl Pass<'_, op::KeyList> {
         let prefix = listing_prefix(self.name).ok_or(Failure::InvalidName)?;
         let mut names = self.keys().await?.list(prefix).await?;
         let (rules, listing) = (self.node().rules.load(), Operation::KeyList);
-        rules.keep_listable(&self.identity()?, listing, self.name, &mut names);
+        rules.keep_listable(&self.peer()?.identity_under(&rules), listing, self.name, &mut names);
         Ok(names)
     }
 }
@@ -194,7 +194,8 @@ impl<Op> Pass<'_, Op> {
         let turn = self.node().shares.turn(identity, Lane::Keys).await?;
         exchange.confirm().await?;
 
-        let asker = Asker { identity, path: exchange.path.into(), condition: Box::new(condition) };
+        let (peer, path) = (self.peer()?.clone(), exchange.path.into());
+        let asker = Asker { peer, path, condition: Box::new(condition) };
         let (change, own_name) = (change.by(identity).key(name), name.to_owned());
         let work = move |keys| work(keys, own_name, Some(identity.to_string()));
         let changing = self.node().clone().change_key(change, Some(asker), work);

@@ -56,6 +56,7 @@
 //! ```
 
 mod blocking;
+mod caller;
 mod data_keys;
 mod exchange;
 mod master_keys;
@@ -63,8 +64,9 @@ mod pass;
 mod rule_changes;
 mod views;
 
+pub use caller::Caller;
 pub use data_keys::{Items, Rewrapped};
-pub use exchange::{Caller, Exchange, Gate};
+pub use exchange::{Exchange, Gate};
 pub use kesbox_keystore::crypto::{Cipher, DATA_KEY, Dialect, drawing_once, transit};
 pub use kesbox_keystore::{KeyError, KeyInfo, StoreError, VersionInfo, aside};
 pub use master_keys::{Described, UsedVersion};

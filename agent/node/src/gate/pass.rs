@@ -9,6 +9,7 @@ use kesbox_policy::{Identity, Operation, Rates, Request};
 use super::exchange::Exchange;
 use crate::Node;
 use crate::failure::{Failure, Result};
+use crate::peer::Peer;
 use crate::verdict::Grounds;
 
 /// Lets its holder perform `Op` once, on the name that was judged and will be recorded.
@@ -87,7 +88,12 @@ impl<'a, Op> Pass<'a, Op> {
 
     /// Only a route that is open to probes can lack one.
     pub fn identity(&self) -> Result<Identity> {
-        self.exchange.caller.identity.ok_or(Failure::NoCertificate)
+        self.exchange.identity.get().ok_or(Failure::NoCertificate)
+    }
+
+    /// For judging the caller again, under rules that may take it for someone else.
+    pub(super) fn peer(&self) -> Result<&'a Arc<Peer>> {
+        self.exchange.caller.peer.as_ref().ok_or(Failure::NoCertificate)
     }
 
     pub fn named_identity(&self) -> Option<Identity> {
@@ -102,7 +108,7 @@ impl<'a, Op> Pass<'a, Op> {
     pub(super) async fn judge_as(&self, operation: Operation) -> Result<(Result<Rates>, Grounds)> {
         let path = [operation.path(), self.name].concat();
         let request = Request::parse(&path).ok_or(Failure::Prohibited)?;
-        Ok(self.node().judge(&self.identity()?, &request, 0).await)
+        Ok(self.node().judge(self.peer()?, &request, 0).await)
     }
 
     /// Runs a change to its end even if the client leaves.

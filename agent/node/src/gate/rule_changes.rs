@@ -19,8 +19,8 @@ pub struct RescueTurn<'a>(Pass<'a, op::Rescue>, SemaphorePermit<'static>);
 
 impl Pass<'_, op::BundlePush> {
     pub async fn push(self, archive: Vec<u8>) -> Result<LoadedBundle> {
-        let (rules, source) = (self.node().rule_source.clone(), Source::Push(self.identity()?));
-        let pushing = async move { rules.push(archive, source).await };
+        let (rules, peer) = (self.node().rule_source.clone(), self.peer()?.clone());
+        let pushing = async move { rules.push(archive, Source::Push(&peer)).await };
         Ok(self.detach(self.turn().await?.during(pushing)).await??)
     }
 }
@@ -55,11 +55,10 @@ impl RescueTurn<'_> {
     /// nothing.
     pub async fn push(self, archive: Vec<u8>) -> Result<LoadedBundle> {
         let Self(pass, turn) = self;
-        let (rules, source) =
-            (pass.node().rule_source.clone(), Source::RescuePush(pass.identity()?));
+        let (rules, peer) = (pass.node().rule_source.clone(), pass.peer()?.clone());
         let pushing = async move {
             let _turn = turn;
-            rules.push(archive, source).await
+            rules.push(archive, Source::RescuePush(&peer)).await
         };
         let loaded = pass.detach(pushing).await?.map_err(|why| Failure::NoRescue(why.into()))?;
         pass.exchange.decided_by("the pushed bundle");

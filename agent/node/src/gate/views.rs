@@ -145,12 +145,12 @@ impl<Op> Pass<'_, Op> {
         let lines = lines.ok_or(Failure::Busy("this log has too many subscribers"))?;
         let operation = self.exchange.request().map(|request| request.operation());
         let request = operation.and_then(|operation| Request::parse(operation.path()));
-        let (request, identity) = (request.ok_or(Failure::Prohibited)?, self.identity()?);
+        let (request, peer) = (request.ok_or(Failure::Prohibited)?, self.peer()?.clone());
         let node = self.node().clone();
         let is_allowed = move || {
-            let node = node.clone();
+            let (node, peer) = (node.clone(), peer.clone());
             async move {
-                !node.stopping.is_cancelled() && node.judge(&identity, &request, 0).await.0.is_ok()
+                !node.stopping.is_cancelled() && node.judge(&peer, &request, 0).await.0.is_ok()
             }
         };
         // Each line is checked, and a quiet stream on a timer.

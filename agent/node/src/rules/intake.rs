@@ -3,27 +3,26 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use kesbox_policy::{
-    Expected, Identity, Operation, Request, Trust, UnverifiedBundle, VerifiedBundle,
-};
+use kesbox_policy::{Expected, Operation, Request, Rules, Trust, UnverifiedBundle, VerifiedBundle};
 
 use super::RulesError::{self, NotPermitted};
 use super::active::Active;
 use super::signed::{ATTEMPTS, SignedRules, trust_change};
 use crate::bundle_files::read_trust;
+use crate::peer::Peer;
 use crate::status::LoadedBundle;
 use kesbox_audit::{Action, Change};
 
 /// Where a bundle came from.
 #[derive(Clone, Copy)]
-pub enum Source {
+pub enum Source<'a> {
     KeyStore,
     ArtifactStore,
     /// From a caller whom the active rules allow to push.
-    Push(Identity),
+    Push(&'a Peer),
     /// From any other caller, whom the bundle itself must allow to push. Without this, a bundle
     /// that locked everyone out could be mended only through the artifact store.
-    RescuePush(Identity),
+    RescuePush(&'a Peer),
 }
 
 /// A verified bundle that is not the active one.
@@ -38,7 +37,7 @@ impl SignedRules {
     pub(super) async fn accept(
         &mut self,
         bundle: &UnverifiedBundle,
-        source: Source,
+        source: Source<'_>,
     ) -> Result<LoadedBundle, RulesError> {
         for _ in 0..ATTEMPTS {
             // Until the record has been read, nothing says that this is not an older bundle.
@@ -52,7 +51,7 @@ impl SignedRules {
             };
             let incoming = self.verify(bundle, on_disk).await?;
             if let Source::RescuePush(caller) = source {
-                self.admit_rescuer(&caller, incoming.as_ref())?;
+                self.admit_rescuer(caller, incoming.as_ref())?;
             }
             let last = self.last.as_ref().map(UnverifiedBundle::candidate);
             bundle.candidate().steps_from(last)?;
@@ -147,28 +146,29 @@ impl SignedRules {
         Ok((!is_stale).then_some(incoming))
     }
 
-    fn admit_rescuer(
-        &self,
-        caller: &Identity,
-        incoming: Option<&Incoming>,
-    ) -> Result<(), RulesError> {
+    fn admit_rescuer(&self, caller: &Peer, incoming: Option<&Incoming>) -> Result<(), RulesError> {
         let verified = &incoming.ok_or(NotPermitted)?.verified;
         let mut blocks = self.blocks.clone();
         blocks.lift(verified.manifest());
         let request = Request::parse(Operation::BundlePush.path()).ok_or(NotPermitted)?;
-        let is_allowed = self.rules_of(verified, &blocks).check(caller, &request).is_ok();
+        let rules = self.rules_of(verified, &blocks);
+        let is_allowed = rules.check(&caller.identity_under(&rules), &request).is_ok();
         if is_allowed { Ok(()) } else { Err(NotPermitted) }
     }
 
     async fn activate(
         &mut self,
         Incoming { verified, new_trust }: Incoming,
-        source: Source,
+        source: Source<'_>,
     ) -> Result<()> {
         let mut blocks = self.blocks.clone();
         let lifted = blocks.lift(verified.manifest());
+        let permitting = match source {
+            Source::RescuePush(_) => Arc::new(self.rules_of(&verified, &blocks)),
+            _ => self.parts.rules.load_full(),
+        };
         let changes = (new_trust.as_deref().map(trust_change).into_iter())
-            .chain([source.describe(Change::bundle(&verified))])
+            .chain([source.describe(Change::bundle(&verified), &permitting)])
             .chain(lifted.iter().map(|block| Change::new(Action::Unblock).with("block", block)));
         let mut pending = Vec::new();
         for change in Vec::from_iter(changes) {
@@ -203,13 +203,13 @@ impl SignedRules {
     }
 }
 
-impl Source {
-    fn describe(self, change: Change) -> Change {
+impl Source<'_> {
+    fn describe(self, change: Change, rules: &Rules) -> Change {
         match self {
             Self::KeyStore => change.with("source", "key store"),
             Self::ArtifactStore => change.with("source", "artifact store"),
             Self::Push(caller) | Self::RescuePush(caller) => {
-                change.by(caller).with("source", "push")
+                change.by(caller.identity_under(rules)).with("source", "push")
             }
         }
     }

@@ -36,6 +36,7 @@ use self::signed::{SignedRules, SignedSettings};
 use crate::artifacts::ArtifactStore;
 use crate::bundle_files::read_trust;
 use crate::config::Config;
+use crate::peer::Peer;
 use crate::status::{Block, LoadedBundle};
 use kesbox_audit::ChangeLog;
 
@@ -171,36 +172,39 @@ impl RuleSource {
     }
 
     /// Takes a bundle handed to this node. Do not drop the future midway.
-    pub async fn push(&self, archive: Vec<u8>, source: Source) -> Result<LoadedBundle, RulesError> {
+    pub async fn push(
+        &self,
+        archive: Vec<u8>,
+        source: Source<'_>,
+    ) -> Result<LoadedBundle, RulesError> {
         let bundle = tokio::task::spawn_blocking(move || UnverifiedBundle::read(&archive))
             .await
             .map_err(anyhow::Error::from)??;
         let mut mode = self.mode.lock().await;
         if let Source::Push(by) = source {
-            self.still_allows(&by, Operation::BundlePush, "")?;
+            self.still_allows(by, Operation::BundlePush, "")?;
         }
         mode.fleet()?.accept(&bundle, source).await
     }
 
     /// Cuts an identity off on every node of the fleet. Do not drop the future midway.
-    pub async fn block(&self, identity: Identity, by: Identity) -> Result<Block, RulesError> {
+    pub async fn block(&self, identity: Identity, by: &Peer) -> Result<Block, RulesError> {
         let mut mode = self.mode.lock().await;
-        self.still_allows(&by, Operation::IdentityBlock, &identity.to_string())?;
+        let by = self.still_allows(by, Operation::IdentityBlock, &identity.to_string())?;
         Ok(mode.fleet()?.block(identity, by).await?)
     }
 
     /// For whoever holds `mode`: the change that held it before may have blocked the caller.
     fn still_allows(
         &self,
-        caller: &Identity,
+        caller: &Peer,
         operation: Operation,
         argument: &str,
-    ) -> Result<(), RulesError> {
-        self.parts
-            .rules
-            .load()
-            .would_allow(caller, operation, argument)
-            .or(Err(RulesError::Revoked))
+    ) -> Result<Identity, RulesError> {
+        let rules = self.parts.rules.load();
+        let caller = caller.identity_under(&rules);
+        rules.would_allow(&caller, operation, argument).or(Err(RulesError::Revoked))?;
+        Ok(caller)
     }
 
     /// Renews the lease as of some moment during this call. So a node that wakes from a pause

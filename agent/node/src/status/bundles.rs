@@ -49,6 +49,9 @@ pub struct Blocked {
     pub policy: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
+    /// The client, named by its issuer, that has used the blocked key and may use another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_of: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

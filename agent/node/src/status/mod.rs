@@ -6,6 +6,7 @@ mod standbys;
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use kesbox_policy::Identity;
 use serde::{Deserialize, Serialize};
 
 pub use self::bundles::{Block, Blocked, BundleStatus, LoadedBundle};
@@ -29,6 +30,8 @@ pub struct NodeStatus {
     pub copy: Option<CopyStatus>,
     #[serde(default)]
     pub keys: KeysStatus,
+    #[serde(default)]
+    pub clients: ClientsStatus,
     #[serde(default)]
     pub disks: Vec<DiskStatus>,
     /// Absent under inline policies.
@@ -101,6 +104,22 @@ impl KeysStatus {
              `kesbox key restore {name}` (deleted versions that can be restored: {numbers})"
         )
     }
+}
+
+/// Known clients whose certificates are near their end, or past it. The list holds the first few.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ClientsStatus {
+    pub expiring_count: u64,
+    pub expiring: Vec<ExpiringClient>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ExpiringClient {
+    pub identity: Identity,
+    pub label: Option<String>,
+    pub expiry: Timestamp,
+    /// It is the CA's certificate in the bundle that ends, so the remedy needs the signers.
+    pub is_of_issuer: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

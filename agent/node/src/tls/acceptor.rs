@@ -10,6 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use kesbox_policy::Identity;
 use rustls::ServerConfig;
 use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::NoServerSessionStorage;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::sign::SingleCertAndKey;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -20,8 +21,9 @@ use zeroize::Zeroizing;
 
 use super::authorities::{Authorities, Distrust, DistrustKind};
 use super::provider::{provider, ticketer};
+use super::tickets::{RESUMABLE_UNTIL, Tickets};
 use super::verifier::{ClientVerifier, REFUSAL};
-use super::{certificate, client, key_pair, pem};
+use super::{Term, certificate, client, key_pair, pem};
 
 pub const HTTP2: &[u8] = b"h2";
 /// How long before a certificate's end the warnings begin.
@@ -52,6 +54,8 @@ pub struct Acceptor {
     pub ca_flaws: Vec<String>,
     /// The client authorities' public keys, for the audit log. `None` is `tls.auth: off`.
     pub authorities: Option<Vec<Identity>>,
+    /// The same keys with their certificates' terms, since some may be clients' own.
+    pub(crate) terms: Vec<(Identity, Term)>,
 }
 
 impl Acceptor {
@@ -79,6 +83,9 @@ impl Acceptor {
         let identities = |all: &[_]| all.iter().map(certificate::identity_of).collect();
         let identities: Option<Result<_>> = authorities.as_deref().map(identities);
 
+        let term = |own| certificate::identity_of(own).ok().zip(Term::of(own).ok());
+        let terms = authorities.iter().flatten().filter_map(term).collect();
+
         let own = key_pair::new(chain, &key)
             .with_context(|| format!("tls.key: {} and {cert}", settings.key.display()))?;
         let trusted = authorities.map(Authorities::new).transpose().context("tls.ca")?;
@@ -89,7 +96,9 @@ impl Acceptor {
             .with_client_cert_verifier(verifier.clone())
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
         config.alpn_protocols = vec![HTTP2.to_vec(), b"http/1.1".to_vec()];
-        config.ticketer = ticketer()?;
+        config.ticketer = Arc::new(Tickets(ticketer()?));
+        // A session that is resumed by its ID would escape the tickets' limit.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
         let tls = Arc::new(config).into();
         let (ca_expiry, authorities) = (ca_expiry.into_iter().max(), identities.transpose()?);
         Ok(Self {
@@ -100,6 +109,7 @@ impl Acceptor {
             ca_expiry,
             ca_flaws,
             authorities,
+            terms,
         })
     }
 
@@ -119,9 +129,10 @@ impl Acceptor {
                 None => anyhow!(client::explain(&error)),
             })
         };
+        let handshake = RESUMABLE_UNTIL.scope(i64::MAX.into(), handshake);
         let stream = REFUSAL.scope(Cell::default(), handshake).await?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
-        // A resumed session has had no check, and earns a ticket that could outlive the chain.
+        // A resumed session has had no check, and its ticket may outlive a CA on the path.
         self.trusted_until(chain)?;
         let identity = chain.first().map(certificate::identity_of).transpose()?;
         Ok((stream, identity))
@@ -155,7 +166,7 @@ impl Acceptor {
         self.retired.cancel();
     }
 
-    fn trusted_until(&self, chain: &[CertificateDer]) -> Result<Timestamp> {
+    pub(crate) fn trusted_until(&self, chain: &[CertificateDer]) -> Result<Timestamp> {
         let [first, rest @ ..] = chain else {
             ensure!(!self.verifier.client_auth_mandatory(), "the client sent no certificate");
             return Ok(Timestamp::MAX);

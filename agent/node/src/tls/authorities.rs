@@ -68,6 +68,16 @@ impl Authorities {
         authorities
     }
 
+    /// Validates a client's chain, which is not empty, up to this CA alone. Returns its end.
+    pub(crate) fn vouch_for_client(
+        issuer: &[u8],
+        chain: &[CertificateDer],
+    ) -> Result<Timestamp, Distrust> {
+        let unreadable = |_| Distrust::of(&chain[0], DistrustKind::Flawed, "its CA is unreadable");
+        let only = Self::new(vec![issuer.to_vec().into()]).map_err(unreadable)?;
+        only.verify(&chain[0], &chain[1..], Usage::Client, UnixTime::now())
+    }
+
     pub(super) fn subjects(&self) -> Vec<DistinguishedName> {
         self.by_subject.keys().map(|subject| subject.clone().into()).collect()
     }
@@ -83,8 +93,13 @@ impl Authorities {
                 && parsed
                     .key_usage()
                     .is_ok_and(|usage| usage.is_none_or(|it| it.value.key_cert_sign()));
+            // One that says that it is a client's is there to admit itself.
+            let usages = parsed.extended_key_usage().ok().flatten();
+            let is_own = !parsed.is_ca()
+                && parsed.subject() == parsed.issuer()
+                && usages.is_some_and(|usages| usages.value.client_auth);
             let subject = shown(parsed.subject());
-            (!may_sign)
+            (!may_sign && !is_own)
                 .then(|| format!("[{subject}] is not marked as a CA, so it admits only itself"))
         };
         self.by_subject.values().flatten().filter_map(flaw).collect()

@@ -1,11 +1,12 @@
 //! The few facts that we read from a certificate ourselves.
 
+use std::collections::HashSet;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 use kesbox_base::inert::{Inert, excerpt};
-use kesbox_policy::Identity;
+use kesbox_policy::{ClientName, Identity};
 use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer};
 use x509_parser::certificate::{X509Certificate, X509CertificateParser};
 use x509_parser::extensions::GeneralName;
@@ -20,6 +21,24 @@ pub fn identity_of(certificate: &CertificateDer) -> Result<Identity> {
 
 pub fn expiry_of(certificate: &CertificateDer) -> Result<Timestamp> {
     Ok(expiry(&parse(certificate, false)?))
+}
+
+/// The URIs and DNS names that it claims. A common name is neither.
+pub(crate) fn client_names_of(certificate: &CertificateDer) -> HashSet<ClientName> {
+    let Ok(certificate) = parse(certificate, true) else { return HashSet::new() };
+    let listed = certificate.subject_alternative_name().ok().flatten();
+    let names = listed.iter().flat_map(|listed| &listed.value.general_names);
+    let names = names.filter_map(|name| match name {
+        GeneralName::URI(uri) => ClientName::of_uri(uri),
+        GeneralName::DNSName(host) => ClientName::of_dns(host),
+        _ => None,
+    });
+    names.collect()
+}
+
+/// Whom the certificates claim to be issued by.
+pub(crate) fn issuers_in(chain: &[CertificateDer]) -> HashSet<String> {
+    chain.iter().filter_map(|link| Some(parse(link, false).ok()?.issuer().to_string())).collect()
 }
 
 pub(super) fn expiry(certificate: &X509Certificate) -> Timestamp {

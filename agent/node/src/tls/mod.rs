@@ -10,8 +10,11 @@ pub mod key_pair;
 pub mod pem;
 mod provider;
 mod signatures;
+mod term;
+mod tickets;
 pub mod traditional_pem;
 mod verifier;
 
 pub use acceptor::{Acceptor, EXPIRY_WARNING, HTTP2, TlsSettings};
 pub use authorities::{Authorities, Distrust, DistrustKind};
+pub(crate) use term::Term;

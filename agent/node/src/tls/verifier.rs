@@ -12,7 +12,7 @@ use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 use sha2::{Digest, Sha256};
 
 use super::authorities::{Authorities, Distrust, Usage};
-use super::signatures;
+use super::{signatures, tickets};
 
 const REMEMBERED_CHAINS: usize = 16_384;
 
@@ -80,6 +80,7 @@ impl ClientCertVerifier for ClientVerifier {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let Err(distrust) = self.trusted_until(first, rest, now) else {
+            tickets::limit_to(first);
             return Ok(ClientCertVerified::assertion());
         };
         let error = distrust.for_the_peer().into();

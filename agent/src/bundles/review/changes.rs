@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use kesbox_policy::{Manifest, Operation, Policy, PolicySource, Rates, Rules, access_gained};
+use kesbox_policy::{
+    Digest, IssuedClient, Manifest, Operation, Policy, PolicySource, Rates, Rules, access_gained,
+};
 use serde::Serialize;
 
 use super::{Sides, Who};
@@ -128,24 +130,31 @@ pub(super) fn policies(sides: &Sides) -> Vec<PolicyChange> {
     let names: BTreeSet<_> =
         sides.before.policy_names().chain(sides.after.policy_names()).collect();
     let changes = names.into_iter().filter_map(|name| {
-        let [old, new] =
-            [&sides.before, &sides.after].map(|rules| rules.policy(name).map(Policy::source));
+        let [old, new] = [&sides.before, &sides.after].map(|rules| rules.policy(name));
         let change = match (old, new) {
-            _ if old == new => return None,
+            _ if old.map(Policy::source) == new.map(Policy::source) => return None,
             (None, _) => "added",
             (_, None) => "removed",
             _ => "changed",
         };
-        let [old, new] = [old, new].map(|source| source.map(lines).unwrap_or_default());
+        let [old, new] = [old, new].map(|policy| policy.map(lines).unwrap_or_default());
         Some(PolicyChange { name: name.to_owned(), change, lines: ListChange::between(&old, &new) })
     });
     changes.collect()
 }
 
-fn lines(source: &PolicySource) -> Vec<String> {
+fn lines(policy: &Policy) -> Vec<String> {
     // Every field by name, so that a new one cannot be left out of the review.
-    let PolicySource { allow, deny, identities, labels, rate: Rates { requests, changes } } =
-        source;
+    let PolicySource { allow, deny, identities, issued: _, labels, rate } = policy.source();
+    let Rates { requests, changes } = rate;
+    let issued = policy.issued().values().map(|client| {
+        let IssuedClient { identity, name, label, issuer } = &**client;
+        let (name, hash, end) = (name.as_str(), Digest::of(&issuer.der), issuer.expiry);
+        format!(
+            "identity {identity} ({label}): any key that is certified as {name} by {issuer}, whose \
+             certificate has the SHA-256 {hash} and ends at {end}"
+        )
+    });
     let allow = allow.iter().map(|rule| format!("allow {rule}"));
     let deny = deny.iter().map(|rule| format!("deny {rule}"));
     let identities = identities.iter().map(|identity| match labels.get(identity) {
@@ -154,7 +163,7 @@ fn lines(source: &PolicySource) -> Vec<String> {
     });
     let rates = [("requests", requests), ("changes", changes)].into_iter();
     let rates = rates.filter_map(|(what, rate)| Some(format!("rate of {what} {}", (*rate)?)));
-    allow.chain(deny).chain(rates).chain(identities).collect()
+    allow.chain(deny).chain(rates).chain(identities).chain(issued).collect()
 }
 
 impl<T: Ord + Clone> ListChange<T> {

@@ -25,6 +25,7 @@ pub struct Risk {
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     AllKeys,
+    TrustsIssuer,
     LabelMoved,
     TrafficRefused,
     NewRoot,
@@ -39,6 +40,7 @@ impl Kind {
     pub(super) fn title(self) -> &'static str {
         match self {
             Self::AllKeys => "All keys",
+            Self::TrustsIssuer => "Trusts a CA",
             Self::LabelMoved => "Label moved",
             Self::TrafficRefused => "Live traffic",
             Self::NewRoot => "New root",
@@ -64,6 +66,7 @@ pub(super) fn find(review: &Review, sides: &Sides) -> Vec<Risk> {
             Kind::AllKeys,
             review.access.iter().filter_map(|change| all_keys(change, sides)).collect(),
         ),
+        (Kind::TrustsIssuer, trusted_issuers(review, sides)),
         (Kind::LabelMoved, moved_labels(sides)),
         (Kind::TrafficRefused, Vec::from_iter(refused_traffic(review))),
         (Kind::NewRoot, Vec::from_iter(new_root(review))),
@@ -96,6 +99,32 @@ fn uses_a_key(operation: Operation) -> bool {
     operation.path().starts_with("/v1/key/")
         && !operation.is_listing()
         && !matches!(operation, KeyCreate | KeyDescribe | KeyVersions)
+}
+
+/// Whenever a CA's reach grows, since from then on it needs no signer to let a key in.
+fn trusted_issuers(review: &Review, sides: &Sides) -> Vec<String> {
+    let gaining = review.access.iter().filter(|change| !change.gains.is_empty());
+    let gaining = BTreeSet::from_iter(gaining.flat_map(|it| &it.who).map(|who| who.identity));
+    let mut names = BTreeMap::<_, BTreeSet<_>>::new();
+    for policy in sides.after.policies() {
+        for (identity, client) in policy.issued() {
+            let before = sides.before.issued_client(identity);
+            if gaining.contains(identity) || before.is_none_or(|it| it.issuer != client.issuer) {
+                names
+                    .entry((&client.issuer, policy.name()))
+                    .or_default()
+                    .insert(client.name.as_str());
+            }
+        }
+    }
+    let text = |((issuer, policy), names): ((_, _), BTreeSet<_>)| {
+        let names = named(&Vec::from_iter(names));
+        format!(
+            "Whoever runs {issuer}, or can get its certificate for {names}, has policy {policy} \
+             with no signer"
+        )
+    };
+    names.into_iter().map(text).collect()
 }
 
 /// A signer reads the label and skips the hash, so a known label vouches for whoever gets it.
@@ -207,8 +236,8 @@ fn nobody_left(sides: &Sides) -> Vec<String> {
     lost.collect()
 }
 
-fn named(all: &[Who]) -> String {
-    let mut names = Vec::from_iter(all.iter().take(NAMED).map(Who::to_string));
+fn named(all: &[impl ToString]) -> String {
+    let mut names = Vec::from_iter(all.iter().take(NAMED).map(ToString::to_string));
     names.extend((all.len() > NAMED).then(|| format!("and {} more", all.len() - NAMED)));
     names.join(", ")
 }

@@ -13,7 +13,7 @@ use crate::wire::{BY_NAME, BlockRequest, Blocked};
 
 #[derive(clap::Args)]
 pub struct Block {
-    /// The identity, its first 12 or more digits, its label, its certificate file or its API key
+    /// The identity, its first 12 or more digits, its label or name, its certificate file or its API key
     #[arg(value_name = "WHO")]
     who: String,
 
@@ -47,9 +47,15 @@ impl Block {
                 format!("This ends the access of {label}, under policy {policy}.")
             }
             (Some(policy), None) => format!("This ends its access under policy {policy}."),
-            (None, _) => {
-                "It is not root and has no policy, so this ends nobody's access.".to_owned()
-            }
+            (None, _) => match &blocked.key_of {
+                Some(name) => format!(
+                    "It is a key of {name}, which is still served with any other. To end that, \
+                     block the name."
+                ),
+                None => "It is not root and has no policy, so this ends nobody's access, unless a \
+                    client under `issued` has this key."
+                    .to_owned(),
+            },
         };
         print_line(format_args!(
             "{identity} is blocked on every node of the fleet.\n{}\n\

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{PUBLISH, build_bundle, say_how_to_sign};
 use crate::cli::output::{print_line, print_rows};
-use crate::setup::{Folder, NewClient, is_scaffolded};
+use crate::setup::{Credential, Folder, NewClient, is_scaffolded};
 
 #[derive(clap::Args)]
 pub struct Add {
@@ -21,6 +21,14 @@ pub struct Add {
     /// The client's own certificate [default: make a key and a certificate]
     #[arg(long, value_name = "FILE")]
     cert: Option<PathBuf>,
+
+    /// Instead of one key, trust this CA to certify the client's keys
+    #[arg(long, value_name = "FILE", requires = "san", conflicts_with = "cert")]
+    issuer: Option<PathBuf>,
+
+    /// The URI or DNS name that the CA puts in the client's certificates
+    #[arg(long, value_name = "NAME", requires = "issuer", conflicts_with = "cert")]
+    san: Option<String>,
 
     /// The primary signer who will sign this change [default: as for the last]
     #[arg(long)]
@@ -38,7 +46,11 @@ impl Add {
         let client = NewClient {
             name: &self.name,
             template: &self.template,
-            certificate: self.cert.as_deref(),
+            credential: match (&self.cert, &self.issuer, &self.san) {
+                (Some(path), ..) => Credential::Certificate(path),
+                (None, Some(issuer), Some(name)) => Credential::Issued { issuer, name },
+                _ => Credential::New,
+            },
             author: self.author.as_deref(),
             ticket: &self.ticket.unwrap_or_else(|| format!("add {}", self.name)),
         };

@@ -62,10 +62,12 @@ impl Args {
             return add.run(&folder);
         }
         let plan = plan(&folder, self.answers)?;
+        let pin = self.pin_file.as_deref().map(read_pin).transpose()?;
         if !setup::is_scaffolded(&folder)? {
             ensure!(!folder.is_rehearsed()?, "{} is gone; put it back", Folder::CONFIG);
-            let pin = self.pin_file.as_deref().map(read_pin).transpose()?;
             setup::scaffold(&folder, &plan, pin, ask_pin)?;
+        } else if let Some(pin) = pin {
+            setup::keep_pin(&folder, &pin)?;
         }
         setup::create_store(&folder, &plan, &Terminal)?;
 

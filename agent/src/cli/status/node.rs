@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 use jiff::Timestamp;
 
 use crate::cli::output::{Inert, cost_of_a_dead_disk, date};
-use crate::wire::{BundleStatus, KeysStatus, LoadedBundle, NodeStatus};
+use crate::wire::{BundleStatus, ClientsStatus, KeysStatus, LoadedBundle, NodeStatus};
 
 pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
     let NodeStatus { hsm, store, audit, .. } = node;
@@ -57,6 +57,7 @@ pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
     let expiry = node.certificate_expiry;
     let days = Timestamp::now().duration_until(expiry).as_hours() / 24;
     rows.push(("Certificate", format!("expires {} ({days} days)", date(expiry))));
+    rows.extend(expiring(&node.clients).map(|client| ("Expiring", client)));
     let upgrade = "format 1; once every node runs this release, run `kesbox store upgrade`";
     rows.extend((store.format == Some(1)).then(|| ("Store", upgrade.into())));
     let keys = &node.keys;
@@ -71,6 +72,17 @@ pub(super) fn rows(node: &NodeStatus) -> Vec<(&'static str, String)> {
 pub(super) fn trouble(node: &NodeStatus) -> Option<String> {
     let not_ready = node.not_ready.as_ref().map(|why| format!("not ready: {why}"));
     not_ready.or_else(|| faults(node).into_iter().next())
+}
+
+fn expiring(clients: &ClientsStatus) -> impl Iterator<Item = String> {
+    let listed = clients.expiring.iter().map(|client| {
+        let label = client.label.as_ref().map(|label| format!(" ({label})")).unwrap_or_default();
+        let what = if client.is_of_issuer { "the bundle's issuer" } else { "the certificate" };
+        let ends = if client.expiry < Timestamp::now() { "ended" } else { "ends" };
+        format!("{what} of {}{label} {ends} {}", client.identity, date(client.expiry))
+    });
+    let unlisted = clients.expiring_count.saturating_sub(clients.expiring.len() as u64);
+    listed.chain((unlisted > 0).then(|| format!("and {unlisted} more clients")))
 }
 
 fn faults(node: &NodeStatus) -> Vec<String> {

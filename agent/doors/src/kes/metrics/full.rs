@@ -47,6 +47,8 @@ fn settings(page: &mut Page, node: &Vitals) {
     page.gauge("kesbox_certificate_expiry_timestamp_seconds", "When a certificate expires.")
         .series(&[("certificate", "server")], node.status.certificate_expiry)
         .series(&[("certificate", "client_ca")], node.status.ca_expiry);
+    page.gauge("kesbox_client_certificates_expiring", "Known clients whose certificates are due.")
+        .is(node.status.clients.expiring_count);
 }
 
 fn cache(page: &mut Page, node: &Vitals) {
