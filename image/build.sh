@@ -1,5 +1,18 @@
 #!/usr/bin/env bash
-# Builds the appliance: build.sh BINARY OUTPUT_FOLDER. docs/appliance.md describes the variables.
+# Builds the appliance: build.sh BINARY OUTPUT_FOLDER.
+#
+#   KESBOX_IMAGE_VERSION  A whole number, by default that of commits. Appliances take only a higher one.
+#   KESBOX_IMAGE_KEYS     The folder of image.key and image.crt, which the first build makes.
+#   KESBOX_VENDOR         A folder to copy over the root, with an HSM's library, units or firmware.
+#                         Put programs under opt/, as /usr/bin keeps only those in common/programs.txt.
+#                         There is no shell to run a script.
+#   KESBOX_MIRROR         A Debian mirror with non-free-firmware, or a sources.list file.
+#   KESBOX_BINARY         For `make image`: the kesbox to put in, instead of a release build.
+#   SOURCE_DATE_EPOCH     The files' dates, by default the last commit's.
+#
+# The same binary, vendor files, version, date and Debian packages give the same root hash. Debian's
+# archive moves on, so to repeat a build later, point KESBOX_MIRROR at a snapshot.
+# Tools and packages are cached in ~/.cache/kesbox/image, which can be deleted.
 set -euo pipefail
 umask 022
 

@@ -20,7 +20,8 @@ test-system: test-tools
 	cargo clippy --workspace --locked --test system -- -D warnings
 	$(SYSTEM_TESTS) --skip boot::
 
-# The whole appliance in QEMU, one machine at a time.
+# The whole appliance in QEMU, one machine at a time. Before a release, name the last release's
+# kesbox in KESBOX_PREVIOUS_BINARY, which then has to take over from a trial of this one.
 test-image: test-tools
 	$(SYSTEM_TESTS) boot:: --test-threads=1
 

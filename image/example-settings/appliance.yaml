@@ -15,7 +15,7 @@ recovery:
     - age1SECOND
     - age1THIRD
 
-# Whatever is not listed is dropped.
+# Whatever is not listed is dropped, except DHCP, DNS, NTP, neighbour discovery and incoming pings.
 firewall:
   # Port 7373
   clients: [10.0.0.0/8]
