@@ -1,23 +1,26 @@
 //! The encrypted state partition, and the TPM that opens it.
 //!
-//! The volume has three keys: the TPM's, the custodians', and one kept inside it, with which the
-//! running system replaces the custodians'.
+//! The volume has three kinds of key: the TPM's, the custodians', and one kept inside it, with
+//! which the running system replaces the others.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::{NamedTempFile, TempDir};
 use zeroize::Zeroizing;
 
+use super::bindings::{Boot, Volume};
 use super::system::run;
-use super::{CONTROL_STATE, RUNTIME, STATE};
+use super::{CONTROL_STATE, RUNTIME, STATE, boot, stored};
 use crate::files::{self, Access};
 
 const PARTITION: &str = "/dev/disk/by-partlabel/kesbox-state";
 const VOLUME: &str = "kesbox-state";
 const INNER_KEY: &str = "disk.key";
+/// The binding that opened the state in this boot. A container, which is handed its state, has none.
+const OWN_BINDING: &str = "/run/kesbox/binding.json";
 const SECURE_BOOT: &str =
     "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c";
 
@@ -39,18 +42,34 @@ pub fn open() -> Result<()> {
     Ok(())
 }
 
+/// Sees to it that the running image, which must be confirmed, is the only one that opens the state.
+pub fn shut_out_other_images() -> Result<()> {
+    let Some(own) = stored::read(OWN_BINDING.as_ref())? else { return Ok(()) };
+    // First, so that the boot loader never chooses an image that is shut out.
+    boot::remove_other_kernels()?;
+    volume().keep_only(&own, &inner_key(), |own| stored::write(OWN_BINDING.as_ref(), own))
+}
+
+/// Lets the image with this kernel open the state too, until one of the two shuts the other out.
+pub fn admit_image(kernel: &Path) -> Result<()> {
+    let next = Boot::Next(boot::pcr_4_with(kernel)?);
+    shut_out_other_images()?;
+    volume().admit(next, &inner_key()).map(drop)
+}
+
 /// Makes a key for the custodians, and revokes any earlier one.
 pub fn issue_recovery_key() -> Result<Zeroizing<String>> {
-    let mut enrol = enrol_with(&Path::new(CONTROL_STATE).join(INNER_KEY));
+    let mut enrol = Command::new("systemd-cryptenroll");
+    enrol.args([PARTITION, "--unlock-key-file"]).arg(inner_key());
     let printed = Zeroizing::new(run(enrol.args(["--recovery-key", "--wipe-slot=recovery"]))?);
     Ok(printed.trim().to_owned().into())
 }
 
 pub fn revoke_recovery_key() -> Result<()> {
-    wipe("recovery")
+    run(Command::new("systemd-cryptenroll").args([PARTITION, "--wipe-slot=recovery"])).map(drop)
 }
 
-/// Binds the volume to this TPM and this firmware, in place of the old ones.
+/// Binds the volume to this TPM, firmware and image, in place of the old ones.
 pub fn bind_anew(recovery_key: &str) -> Result<()> {
     require_secure_boot()?;
     let file = NamedTempFile::new_in(RUNTIME)?;
@@ -58,9 +77,7 @@ pub fn bind_anew(recovery_key: &str) -> Result<()> {
     let test = ["open", "--test-passphrase", "--disable-external-tokens", PARTITION, "--key-file"];
     run(Command::new("cryptsetup").args(test).arg(file.path()))
         .context("the custodians' key does not open the state")?;
-    // In one step, an unchanged policy would count as enrolled already, even on another TPM.
-    wipe("tpm2")?;
-    run(enrol_with(file.path()).args(tpm_policy())).map(drop)
+    volume().bind_anew(file.path())
 }
 
 fn require_secure_boot() -> Result<()> {
@@ -77,37 +94,24 @@ fn partition() -> Result<()> {
     let key = seed.path().join(INNER_KEY);
     let text = Zeroizing::new(hex::encode(kesbox_keystore::crypto::random::<32>()));
     files::write(&key, text.as_bytes(), Access::Owner)?;
+    let is_new = !std::fs::exists(PARTITION)?;
+    let sealing = is_new.then(|| volume().prepare_creation()).transpose()?;
     run(Command::new("systemd-repart")
         .args(["--dry-run=no", "--offline=no", "--definitions=/usr/lib/kesbox/repart.d"])
         .args(["--copy-source".as_ref(), seed.path(), "--key-file".as_ref(), &key])
-        .args(tpm_policy()))?;
+        .args(sealing.into_iter().flatten()))?;
     run(Command::new("udevadm").args(["wait", "--timeout=120", PARTITION])).map(drop)
 }
 
 fn attach() -> Result<()> {
-    let arguments = ["attach", VOLUME, PARTITION, "none", "tpm2-device=auto,headless=yes"];
-    let attached = run(Command::new("systemd-cryptsetup").args(arguments));
-    attached.map(drop).context("the TPM does not open the state")
+    let own = volume().open(VOLUME).context("the TPM does not open the state")?;
+    stored::write(OWN_BINDING.as_ref(), &own)
 }
 
-/// Our Secure Boot keys (PCR 7) and an image that we signed (11), with nothing added to its
-/// command line, credentials or initrd (12, 13), and no volume opened yet (15).
-fn tpm_policy() -> [String; 4] {
-    let untouched = |pcr| format!("{pcr}:sha256={}", "0".repeat(64));
-    [
-        "--tpm2-device=auto".into(),
-        format!("--tpm2-pcrs=7:sha256+{}", [12, 13, 15].map(untouched).join("+")),
-        "--tpm2-public-key=/run/systemd/tpm2-pcr-public-key.pem".into(),
-        "--tpm2-public-key-pcrs=11".into(),
-    ]
+fn volume() -> Volume<'static> {
+    Volume { partition: PARTITION.as_ref(), scratch: RUNTIME.as_ref(), run: &run }
 }
 
-fn enrol_with(key: &Path) -> Command {
-    let mut command = Command::new("systemd-cryptenroll");
-    command.args([PARTITION.as_ref(), "--unlock-key-file".as_ref(), key]);
-    command
-}
-
-fn wipe(kind: &str) -> Result<()> {
-    run(Command::new("systemd-cryptenroll").args([PARTITION, "--wipe-slot", kind])).map(drop)
+fn inner_key() -> PathBuf {
+    Path::new(CONTROL_STATE).join(INNER_KEY)
 }

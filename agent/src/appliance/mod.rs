@@ -7,6 +7,8 @@
 //! The gateway only proves who is calling. Control trusts it for nothing more: whatever changes
 //! an enrolled appliance is a doubly signed bundle that control verifies itself.
 
+pub mod bindings;
+mod boot;
 pub mod channel;
 pub mod client;
 pub mod control;

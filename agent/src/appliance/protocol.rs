@@ -85,6 +85,8 @@ pub struct Status {
     pub settings_undone: Option<String>,
     /// Why the custodians' shares of the disk's key could not be issued or checked.
     pub disk_recovery_fault: Option<String>,
+    /// Why images other than the confirmed one may still open the disk.
+    pub disk_binding_fault: Option<String>,
     pub version: u64,
     /// The version of the latest update, if the appliance went back from it.
     pub rolled_back: Option<u64>,

@@ -14,7 +14,7 @@ use crate::rig::build::IMAGE;
 use crate::rig::{Hardware, Site, Vm, assert_contains, run_slowly};
 
 pub(super) const STOPPED: &str = "kesbox cannot boot this image";
-const LOCKED: &str = "LOCKED: the TPM does not open the state";
+pub(super) const LOCKED: &str = "LOCKED: the TPM does not open the state";
 const ANOTHER_KEY: &str =
     "openssl req -x509 -newkey rsa:2048 -noenc -subj /CN=other -keyout other.key -out other.crt";
 
@@ -62,7 +62,7 @@ fn a_changed_machine_stays_locked_until_the_custodians_open_it() {
 }
 
 /// Returns the shares of the disk's key, which it saves in `folder`.
-fn boot_locked(vm: &mut Vm, site: &mut Site, folder: &str) -> Vec<PathBuf> {
+pub(super) fn boot_locked(vm: &mut Vm, site: &mut Site, folder: &str) -> Vec<PathBuf> {
     vm.power_on(&[]);
     site.notice = vm.next_boot();
     assert_contains(&site.notice.headline, LOCKED);
@@ -74,7 +74,7 @@ fn boot_locked(vm: &mut Vm, site: &mut Site, folder: &str) -> Vec<PathBuf> {
     shares
 }
 
-fn unlock(site: &Site, shares: &[PathBuf], custodians: &[u8]) -> Outcome {
+pub(super) fn unlock(site: &Site, shares: &[PathBuf], custodians: &[u8]) -> Outcome {
     let mut unlock = site.command(&["unlock"]);
     for &number in custodians {
         unlock.arg("--share").arg(&shares[usize::from(number) - 1]);

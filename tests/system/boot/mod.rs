@@ -1,6 +1,7 @@
 //! The whole appliance in QEMU. A boot takes a minute or more, so each test checks a great deal.
 
 mod damage;
+mod other_images;
 mod updates;
 
 use std::fs;
@@ -51,6 +52,7 @@ fn a_new_appliance_enrols_and_serves_a_data_key() {
     let time: Timestamp = status["time"].as_str().unwrap().parse().unwrap();
     assert!(time > Timestamp::now() + ntp::AHEAD / 2, "{time}");
     assert_eq!(status["failed_units"], json!([]));
+    assert_eq!(status["disk_binding_fault"], json!(null));
     assert_contains(&site.enrol(&["--trial-token"]).fails(), "only signed bundles");
     assert!(!vm.console().contains("injected"));
 }

@@ -15,11 +15,11 @@ use crate::rig::{Hardware, Site, Vm, assert_contains, run_slowly, wait_long};
 const AGENT_DROP_IN: &str = "usr/lib/systemd/system/kesbox.service.d/bad.conf";
 const NEVER_REPORTS: &str = "[Service]\nUnsetEnvironment=NOTIFY_SOCKET\n";
 
-fn update(site: &Site, files: &Path) -> Command {
+pub(super) fn update(site: &Site, files: &Path) -> Command {
     site.update(&site.signed(site.pack_update(files)), files)
 }
 
-fn try_out(site: &Site, files: &Path) {
+pub(super) fn try_out(site: &Site, files: &Path) {
     run_slowly(update(site, files).arg("--no-confirm")).success();
 }
 

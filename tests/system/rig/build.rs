@@ -60,7 +60,11 @@ pub fn image(version: u64, extra: &[(&str, &str)]) -> PathBuf {
     image_of(&binary(), version, extra)
 }
 
-fn image_of(binary: &Path, version: u64, extra: &[(&str, &str)]) -> PathBuf {
+pub fn image_key() -> PathBuf {
+    OUTPUT.join("keys/image.key")
+}
+
+pub fn image_of(binary: &Path, version: u64, extra: &[(&str, &str)]) -> PathBuf {
     let output = tempfile::tempdir_in(&*OUTPUT).unwrap().keep();
     let vendor = output.join("vendor");
     write_vendor_tree(&vendor);

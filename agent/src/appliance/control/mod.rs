@@ -60,6 +60,7 @@ struct View {
     trial: Option<Arc<Trial>>,
     undone: Option<String>,
     disk_recovery_fault: Option<String>,
+    disk_binding_fault: Option<String>,
 }
 
 /// Brings the appliance up and serves the gateway for ever.
@@ -91,6 +92,7 @@ fn serve() -> Result<()> {
     };
     let listener = listen()?;
     control.restore(&mut control.changing.lock())?;
+    control.shut_out_other_images(&control.changing.lock());
     if let Err(error) = control.record_rollback() {
         tracing::error!("the return from the last update is not in the audit log: {error:#}");
     }

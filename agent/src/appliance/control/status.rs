@@ -23,6 +23,7 @@ impl Control {
             on_trial: self.on_trial()?,
             settings_undone: view.undone,
             disk_recovery_fault: view.disk_recovery_fault,
+            disk_binding_fault: view.disk_binding_fault,
             version: system::version()?,
             rolled_back: self.rolled_back()?,
             agent: agent.health,

@@ -1,5 +1,5 @@
 //! System updates. The boot loader tries a new image once; unless an operator confirms it, the
-//! next boot is the old one's.
+//! next boot is the old one's. Both open the state until one of them is seen to stay.
 
 use std::fs::File;
 use std::process::Command;
@@ -12,12 +12,13 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::callers::Caller;
+use super::install::Installer;
 use super::running::Record;
 use super::{Control, state, trial};
 use crate::appliance::channel::Channel;
 use crate::appliance::protocol::{Health, Verdict};
 use crate::appliance::update::{FILE_LIMIT, KIND, Update};
-use crate::appliance::{stored, system};
+use crate::appliance::{disk, stored, system};
 use crate::audit::{Action, Change};
 
 /// Runs in a boot that is on trial, and ends it. It is systemd's, so it works when we do not.
@@ -62,8 +63,9 @@ impl Control {
             command.arg("--transfer-source").arg(staging.path());
             command
         };
-        // Emptying the idle slot first lets an image that was rolled back be tried again.
-        let installed = system::run(sysupdate().args(["vacuum", "--instances-max=1"]))
+        let installed = disk::admit_image(&staging.path().join(format!("kesbox_{version}.efi")))
+            // Emptying the idle slot first lets an image that was rolled back be tried again.
+            .and_then(|()| system::run(sysupdate().args(["vacuum", "--instances-max=1"])))
             .and_then(|_| system::run(sysupdate().args(["update", &version.to_string()])))
             // What was never installed is not rolled back.
             .inspect_err(|_| drop(std::fs::remove_file(state::path(ATTEMPT))));
@@ -72,7 +74,7 @@ impl Control {
     }
 
     pub(super) fn confirm_update(&self, caller: &Caller, version: u64) -> Result<Verdict> {
-        let _turn = self.turn_of(caller)?;
+        let turn = self.turn_of(caller)?;
         let running = system::version()?;
         if self.is_rebooting.load(Ordering::Relaxed) {
             return Ok(Verdict::NotYet("the appliance is rebooting".into()));
@@ -93,7 +95,22 @@ impl Control {
             system::systemctl(&["stop", ROLLBACK])?;
             tracing::info!("image {version} is confirmed");
         }
-        Ok(Verdict::Confirmed)
+        Ok(self.shut_out_other_images(&turn).map_or(Verdict::Confirmed, Verdict::Undone))
+    }
+
+    /// Does nothing during a trial. Each boot calls it, and so finishes what a power cut
+    /// interrupted. Returns the fault, which `status` shows too.
+    pub(super) fn shut_out_other_images(&self, _turn: &Installer) -> Option<String> {
+        let attempt = || match (&self.state, on_trial()?) {
+            (Ok(_), None) => disk::shut_out_other_images(),
+            _ => Ok(()),
+        };
+        let fault = attempt().err().map(|error| {
+            format!("this image stays, but others may still open the disk: {error:#}")
+        });
+        fault.iter().for_each(|fault| tracing::error!("{fault}"));
+        self.view.lock().disk_binding_fault.clone_from(&fault);
+        fault
     }
 
     /// Goes back at once, without waiting for the timer, from an image that is plainly bad.

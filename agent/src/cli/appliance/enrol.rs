@@ -33,7 +33,7 @@ pub struct Enrol {
     #[arg(long)]
     trial_token: bool,
 
-    /// Accept settings with no `recovery`: losing the HSM or the TPM then loses keys
+    /// Accept settings with no `recovery`: losing the HSM, or a change to the TPM or firmware, then loses keys
     #[arg(long)]
     no_recovery: bool,
 

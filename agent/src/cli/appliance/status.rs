@@ -40,6 +40,7 @@ impl Status {
             ("Settings", status.settings.map(|s| format!("{} ({})", s.version, s.digest))),
             ("Undone", status.settings_undone),
             ("Fault", status.disk_recovery_fault),
+            ("Fault", status.disk_binding_fault),
             ("On trial", on_trial),
             ("Agent", Some(status.agent_says)),
             ("Failed units", Some(status.failed_units.join(" ")).filter(|units| !units.is_empty())),
