@@ -11,6 +11,7 @@ use kesbox_harness::{Daemon, Run, Signal, eventually};
 use kesbox_policy::Digest;
 use tempfile::TempDir;
 
+use crate::rig::assert_contains;
 use crate::rig::build::in_tools;
 
 const TCTI: &str = "swtpm:path=tpm.sock";
@@ -151,9 +152,13 @@ fn a_withdrawn_image_stays_out_even_with_a_saved_header() {
     }
 
     machine.boot("a");
+    let withdrawn = machine.open().unwrap();
     machine.admit("b");
     let saved = fs::read(machine.path("now/luks")).unwrap();
     machine.settle_on("b");
+    // Keeping only what is gone would leave nothing.
+    let kept = machine.with_volume(|volume| volume.keep_only(&withdrawn, KEY.as_ref(), |_| Ok(())));
+    assert_contains(&kept.unwrap_err().to_string(), "no longer in its header");
     // This one's parent takes the place of the first.
     machine.admit("c");
     fs::write(machine.path("now/luks"), saved).unwrap();

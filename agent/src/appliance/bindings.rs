@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kesbox_policy::Digest;
 use serde::{Deserialize, Serialize};
@@ -109,7 +109,12 @@ impl Volume<'_> {
     }
 
     fn withdraw_all_but(&self, kept: Option<&Binding>) -> Result<()> {
-        for binding in self.bindings()?.iter().filter(|binding| Some(*binding) != kept) {
+        let bindings = self.bindings()?;
+        ensure!(
+            kept.is_none_or(|kept| bindings.contains(kept)),
+            "the key slot that opened the disk is no longer in its header"
+        );
+        for binding in bindings.iter().filter(|binding| Some(*binding) != kept) {
             for slot in &binding.slots {
                 (self.run)(self.cryptsetup(&["luksKillSlot", "--batch-mode"]).arg(slot))?;
             }
