@@ -156,4 +156,6 @@ fn a_repeated_join_changes_nothing_and_never_creates_a_store() {
 
     std::fs::write(second.path("state/store-seen.db"), [7; 4096]).unwrap();
     assert_mentions(&second.local(&join).fails(), &["store-seen.db"]);
+    std::fs::remove_file(first.start().stop().path("state/store-seen.db")).unwrap();
+    assert_mentions(&first.local(&join).fails(), &["store-seen.db is lost"]);
 }

@@ -16,6 +16,8 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::format::Chain;
+use crate::format::folder::Folder;
 use crate::syslog::{Shipper, SyslogSettings, SyslogStatus, Tls};
 use crate::tidy::thread::Tidier;
 use crate::write::chains::{Chains, claim};
@@ -151,6 +153,12 @@ impl AuditLog {
         let inner =
             Inner { intake, chains, changes, tidier, settings, shipper, signing, ticker, closing };
         Ok(Self(Arc::new(inner)))
+    }
+
+    /// Whether a server has ever run on this state folder.
+    pub fn has_served(state: &Path) -> Result<bool> {
+        let folder = Folder::of_state(state);
+        Ok(folder.path().try_exists()? && !folder.segments(Chain::Requests)?.is_empty())
     }
 
     /// Lets the log use format 2. Call it once the node can no longer go back to the first release,

@@ -1,7 +1,7 @@
 //! Creating a store, and joining one.
 
-use anyhow::Result;
-use kesbox_audit::{Action, Change};
+use anyhow::{Result, ensure};
+use kesbox_audit::{Action, AuditLog, Change};
 use kesbox_keystore::Keystore;
 use kesbox_node::config::Config;
 
@@ -29,6 +29,19 @@ pub fn create(session: &Session, custodians: Option<&Appointment>, out: &dyn Out
         writeln!(out, "There is no recovery key: if the HSM is lost, so is every key.")?;
     }
     standbys::add_to_new_store(session, out)
+}
+
+/// Fails for a node that has served and lost its memory of the store: a person must rejoin that.
+pub fn is_new_node(session: &Session) -> Result<bool> {
+    let (state, is_new) = (&session.config.state, !session.has_joined()?);
+    ensure!(
+        !(is_new && AuditLog::has_served(state)?),
+        "a node has served from {}, and its store-seen.db is lost, so it would not notice a store \
+         that went back; run `kesbox store check` on another node, and then run `kesbox init \
+         --join` here or give this node an empty state folder",
+        state.display()
+    );
+    Ok(is_new)
 }
 
 pub fn join(session: &Session, out: &dyn Output) -> Result<()> {

@@ -33,7 +33,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let session = Session::new(&self.config)?;
         match self.join {
-            true if self.if_needed && session.has_joined()? => {
+            true if self.if_needed && !init::is_new_node(&session)? => {
                 return print_line("This node has joined a key store already.");
             }
             true => {
