@@ -222,6 +222,23 @@ async fn rival_drafts_keep_the_label_of_their_ciphertexts_and_neither_encrypts_a
 }
 
 #[tokio::test]
+async fn a_replaced_hmac_key_stays_replaced_whichever_rival_comes_first() {
+    let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
+    let keystore = keystore(&hardware, &state).await;
+    let stored = async || keystore.inner.find("key").await.unwrap().1.record.unwrap().unwrap();
+    let mut plain = stored().await;
+    let mut version = plain.versions[0].clone();
+    version.info.id = Id::random();
+    plain.push(version).unwrap();
+    let new = keystore.rotate_with_hmac("key", None).await.unwrap().current.id;
+    for (mut first, second) in [(plain.clone(), stored().await), (stored().await, plain)] {
+        first.take_in(second);
+        assert_eq!(Vec::from_iter(first.hmac_sources().map(|it| it.info.id)), [new]);
+        assert!(first.versions.len() == 3 && first.ends_with_rivals());
+    }
+}
+
+#[tokio::test]
 async fn a_segment_under_a_replaced_store_key_does_not_pass_for_the_latest() {
     let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
     let (keystore, shelf) = with_a_copy(&hardware, &state).await;

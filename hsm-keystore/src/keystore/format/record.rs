@@ -196,11 +196,20 @@ impl Record {
 
     /// Adds the versions of a rival for the same edit, when it is not known which one won. No
     /// limit applies, since either may have encrypted.
-    pub fn take_in(&mut self, rival: Self) {
+    pub fn take_in(&mut self, mut rival: Self) {
+        // An HMAC key that one of them replaces may have leaked, and must not come back.
+        let replaces = |one: &Self, other: &Self| {
+            let in_force = other.hmac_sources().next().map(|version| version.info.id);
+            one.versions.iter().any(|it| Some(it.info.id) == in_force && it.info.old_hmac)
+        };
+        if replaces(&rival, self) {
+            std::mem::swap(self, &mut rival);
+        }
         for mut version in rival.versions {
             if self.versions.iter().all(|own| own.info.id != version.info.id) {
                 self.last_number += 1;
-                version.info.drafted_as = Some(version.info.number);
+                version.info.drafted_as.get_or_insert(version.info.number);
+                version.info.old_hmac = true;
                 (version.info.number, version.info.current) = (self.last_number, false);
                 self.versions.push(version);
             }
