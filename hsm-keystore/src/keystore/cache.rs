@@ -3,7 +3,7 @@
 //! A hit takes no lock, reads no clock and writes nothing that another core reads. So a server
 //! must itself refuse hits when its latest [`Confirmation`](super::Confirmation) is past the lease.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -38,7 +38,7 @@ pub struct Cache {
     hasher: RandomState,
     /// Held by whoever changes a shard, so that a load and a change to its key have an order.
     flights: Mutex<HashMap<String, (Id, Flight)>>,
-    unfinished: Mutex<Vec<String>>,
+    unfinished: Mutex<BTreeSet<String>>,
     loads: AtomicU64,
     evictions: AtomicU64,
 }
@@ -151,15 +151,19 @@ impl Cache {
                 Some(slot) if slot.key.edit == edit.id => {}
                 Some(_) if edit.action == Action::Deleted => self.put(name, None),
                 Some(slot) if !slot.is_outdated.swap(true, Ordering::Release) => {
-                    self.unfinished.lock().push(name.clone());
+                    self.finish_later(name.clone());
                 }
                 _ => {}
             }
         }
     }
 
+    pub fn finish_later(&self, name: String) {
+        self.unfinished.lock().insert(name);
+    }
+
     /// The keys that were warm until a change, or lack older versions, and are still so.
-    pub fn take_unfinished(&self) -> Vec<String> {
+    pub fn take_unfinished(&self) -> BTreeSet<String> {
         let mut names = std::mem::take(&mut *self.unfinished.lock());
         let is_unfinished = |slot: &Arc<Slot>| !slot.serves(Need::AllVersions);
         names.retain(|name| self.shard(name).load().get(name.as_str()).is_some_and(is_unfinished));
@@ -226,8 +230,8 @@ impl Cache {
             return;
         }
         flights.remove(name);
-        if result.as_ref().is_ok_and(|key| !key.meets(Need::AllVersions)) {
-            self.unfinished.lock().push(name.to_owned());
+        if result.as_ref().is_ok_and(|key| !key.meets(Need::AllVersions) && key.fault.is_none()) {
+            self.finish_later(name.to_owned());
         }
         match result {
             Ok(key) => self.put(

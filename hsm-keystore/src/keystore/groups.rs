@@ -112,6 +112,15 @@ impl Inner {
             Ok(false) if members.len() > 1 => None,
             outcome => Some(outcome),
         };
+        if matches!(outcome, Some(Ok(true))) {
+            // These were made from records that are now gone, so their trips would be in vain.
+            let written = HashSet::<_>::from_iter(write.subjects());
+            let mut waiting = queue.waiting.lock();
+            let (stale, rest): (VecDeque<_>, _) = (std::mem::take(&mut *waiting).into_iter())
+                .partition(|member| member.write.subjects().any(|it| written.contains(it)));
+            *waiting = rest;
+            stale.into_iter().for_each(|member| drop(member.outcome.send(Some(Ok(false)))));
+        }
         for member in members {
             member.outcome.send(outcome.clone()).ok();
         }

@@ -16,7 +16,6 @@ use super::cache::CacheSettings;
 use super::error::{KeyError, Result};
 use super::format::{Id, path};
 use super::hsm_checks::HsmReport;
-use super::key::Need;
 use super::{Inner, Keystore};
 use crate::hsm::HsmError;
 use crate::recovery::RecoveryInfo;
@@ -187,6 +186,7 @@ pub(super) async fn start(inner: &Arc<Inner>) -> Result<DropGuard> {
     inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().watch_hsm()));
     inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().keep_time()));
     inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().reread_warm_keys()));
+    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().finish_keys()));
     Ok(stop.drop_guard())
 }
 
@@ -194,11 +194,7 @@ impl Inner {
     async fn follow_store(self: Arc<Self>) {
         let mut changes = self.store.changes(path::JOURNAL);
         loop {
-            if self.check_store().await.is_ok() {
-                for name in self.cache.take_unfinished() {
-                    drop(self.flight(&name, Need::AllVersions));
-                }
-            }
+            self.check_store().await.ok();
             let pause = self.health.lock().pause();
             timeout(pause, changes.next()).await.ok();
         }

@@ -19,6 +19,8 @@ pub struct Key {
     /// Oldest first, the current one included.
     versions: Vec<Live>,
     is_whole: bool,
+    /// Why a version could not be unwrapped.
+    pub(super) fault: Option<KeyError>,
     /// The version whose HMAC key is in force. Only a whole key knows which that is.
     hmac: Option<Arc<Version>>,
 }
@@ -103,7 +105,11 @@ impl Key {
     }
 
     /// The states come from `record`, since cached versions have those of an earlier edit.
-    pub(super) fn new(record: &Record, versions: Vec<Live>) -> Result<Self> {
+    pub(super) fn new(
+        record: &Record,
+        versions: Vec<Live>,
+        fault: Option<KeyError>,
+    ) -> Result<Self> {
         let find =
             |info: &VersionInfo| versions.iter().find(|live| live.version.info.id == info.id);
         let current = record.current().and_then(find).ok_or(KeyError::NotFound)?.clone();
@@ -111,7 +117,7 @@ impl Key {
         let is_whole = versions.len() == record.live().count();
         let hmac = sources.find(|live| is_whole && live.version.hmac.is_some());
         let hmac = hmac.map(|live| live.version.clone());
-        Ok(Self { edit: record.edit.id, current, versions, is_whole, hmac })
+        Ok(Self { edit: record.edit.id, current, versions, is_whole, fault, hmac })
     }
 
     #[inline]

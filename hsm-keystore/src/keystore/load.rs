@@ -4,8 +4,10 @@
 //! else after the next check of the store, so that they too are at hand in an outage.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures_util::{TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::time::sleep;
 
 use super::cache::Flight;
 use super::error::{KeyError, Result};
@@ -18,6 +20,9 @@ use super::{Inner, Keystore};
 const MOST_WARMED: usize = 10_000;
 /// This leaves half of an HSM's usual sessions to requests.
 const WARMED_AT_ONCE: usize = 16;
+/// Each of these has several unwraps in flight.
+const FINISHED_AT_ONCE: usize = 2;
+const RETRY: Duration = Duration::from_secs(1);
 
 impl Keystore {
     /// Loads the keys that would still be in the cache of a node that had kept running.
@@ -37,14 +42,32 @@ impl Keystore {
 
 impl Inner {
     pub(super) async fn load(self: &Arc<Self>, name: &str, need: Need) -> Result<Arc<Key>> {
-        match self.join_load(name, need).await {
+        let key = match self.join_load(name, need).await {
             // That load may have looked before the key was created, and this request came after.
-            (Err(KeyError::NotFound), false) => self.join_load(name, need).await.0,
-            (result, _) => result,
+            (Err(KeyError::NotFound), false) => self.join_load(name, need).await.0?,
+            (result, _) => result?,
+        };
+        key.fault.clone().filter(|_| !key.meets(need)).map_or(Ok(key), Err)
+    }
+
+    /// Loads the keys that have changed, or lack their older versions, after each check of the store.
+    pub(super) async fn finish_keys(self: Arc<Self>) {
+        let mut confirmations = self.confirmations.subscribe();
+        let finish = async |name: String| match self.load(&name, Need::AllVersions).await {
+            Ok(_) | Err(KeyError::NotFound) => {}
+            Err(error) if error.is_outage() => {
+                self.cache.finish_later(name);
+                sleep(RETRY).await;
+            }
+            Err(error) => tracing::error!("key {name:?} cannot be loaded whole: {error}"),
+        };
+        while confirmations.changed().await.is_ok() {
+            let loads = Vec::from_iter(self.cache.take_unfinished().into_iter().map(&finish));
+            stream::iter(loads).buffer_unordered(FINISHED_AT_ONCE).count().await;
         }
     }
 
-    /// The whole key, as a read that began after this call found it.
+    /// Every version that can be had, as a read that began after this call found it.
     pub(super) async fn reload(self: &Arc<Self>, name: &str) -> Result<Arc<Key>> {
         match self.join_load(name, Need::AllVersions).await {
             (Ok(_) | Err(KeyError::NotFound), false) => {
@@ -60,13 +83,13 @@ impl Inner {
             let (flight, is_new) = self.flight(name, need);
             match flight.await {
                 // It was begun for a caller who needs less.
-                Ok(key) if !key.meets(need) => {}
+                Ok(key) if !key.meets(need) && key.fault.is_none() => {}
                 result => return (result, is_new),
             }
         }
     }
 
-    pub(super) fn flight(self: &Arc<Self>, name: &str, need: Need) -> (Flight, bool) {
+    fn flight(self: &Arc<Self>, name: &str, need: Need) -> (Flight, bool) {
         self.cache.flight(&self.runtime, name, |cached| {
             let (inner, name) = (self.clone(), name.to_owned());
             async move {
@@ -97,12 +120,53 @@ impl Inner {
             (is_needed || known.is_some()).then_some(async move {
                 let version = match known {
                     Some(version) => version,
-                    None => self.reveal(view, name, stored).await?.into(),
+                    None => match self.reveal(view, name, stored).await {
+                        // One that is lost must not take the others' data with it.
+                        Err(fault) if stored.info.id != current => return Ok(Err(fault)),
+                        revealed => revealed?.into(),
+                    },
                 };
-                Ok(Live { version, last_use: self.usage.of(name, stored.info.id) })
+                Ok(Ok(Live { version, last_use: self.usage.of(name, stored.info.id) }))
             })
         });
         let versions: Vec<_> = versions.collect();
-        Key::new(record, overlapped(versions).await?).map(Arc::new)
+        let versions = overlapped(versions).await?;
+        let fault = versions.iter().find_map(|version| version.as_ref().err().cloned());
+        Key::new(record, versions.into_iter().flatten().collect(), fault).map(Arc::new)
+    }
+}
+
+#[cfg(all(test, feature = "simulation"))]
+mod tests {
+    use tempfile::TempDir;
+
+    use crate::crypto::Dialect::Kes;
+    use crate::hsm::Wrapped;
+    use crate::keystore::KeyError;
+    use crate::keystore::access::Write;
+    use crate::keystore::rig::keystore;
+    use crate::simulation::Hardware;
+
+    #[tokio::test]
+    async fn a_version_that_is_lost_costs_only_its_own_ciphertexts() {
+        let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
+        let keystore = keystore(&hardware, &state).await;
+        let mut sealed = [const { Vec::new() }; 3];
+        for out in &mut sealed {
+            keystore.with_key("key", |key| key.seal(b"data", b"", Kes, out)).await.unwrap();
+            keystore.rotate("key", None).await.unwrap();
+        }
+        let (view, found) = keystore.inner.find("key").await.unwrap();
+        let (mut record, mut write) = (found.record.clone().unwrap().unwrap(), Write::default());
+        record.versions[1].secret.wrapped = Wrapped::from_bytes(vec![0; 96]);
+        write.put(&view, &found, &record);
+        assert!(keystore.inner.commit(&view, &write).await.unwrap());
+        keystore.inner.cache.clear();
+
+        let open =
+            async |at: usize| keystore.decrypt("key", &sealed[at], b"", Kes, &mut vec![]).await;
+        assert_eq!([open(2).await.unwrap().number, open(0).await.unwrap().number], [3, 1]);
+        assert!(matches!(open(1).await, Err(KeyError::Damaged(_))));
+        assert!(matches!(keystore.key("key").await, Err(KeyError::Damaged(_))));
     }
 }

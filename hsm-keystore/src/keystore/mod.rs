@@ -171,8 +171,8 @@ impl Keystore {
         if ciphertext.len() < transit::OVERHEAD {
             return Err(KeyError::NotAuthentic);
         }
-        let (_, opened) = aside(|| self.open_under_others(name, tried, open)).await?;
-        opened.ok_or(KeyError::NotAuthentic)
+        let (key, opened) = aside(|| self.open_under_others(name, tried, open)).await?;
+        opened.ok_or_else(|| key.fault.clone().unwrap_or(KeyError::NotAuthentic))
     }
 
     /// Hands `take` the plaintext and the version for each ciphertext and context, or `None` for
@@ -197,6 +197,10 @@ impl Keystore {
             {
                 (key, opened) =
                     aside(|| self.open_under_others(name, key.edit_if_whole(), open)).await?;
+            }
+            // The version that is missing may be the one.
+            if let (None, Some(fault)) = (opened, &key.fault) {
+                return Err(fault.clone());
             }
             take(opened.map(|opener| (&out[..], opener)))?;
         }
@@ -225,7 +229,7 @@ impl Keystore {
         open: impl FnOnce(&Key) -> Option<Opener>,
     ) -> Result<(Arc<Key>, Option<Opener>)> {
         let latest = self.inner.reload(name).await?;
-        let opened = (tried != Some(latest.edit)).then(|| open(&latest));
-        Ok((latest, opened.flatten()))
+        let opened = (tried != Some(latest.edit)).then(|| open(&latest)).flatten();
+        Ok((latest, opened))
     }
 }
