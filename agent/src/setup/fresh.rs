@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::Gid;
 use zeroize::Zeroizing;
 
-use crate::files::{self, MIB};
+use crate::files::{self, Access, MIB};
 
 #[derive(Clone, Copy)]
 pub enum Readers {
@@ -54,9 +54,9 @@ pub fn require_absent_or(path: &Path, text: &str) -> Result<()> {
 }
 
 /// As [`create`], but it takes the place of the package's `sample` if nobody has edited that.
-pub fn create_over_sample(path: &Path, sample: &str, text: &str) -> Result<()> {
+pub fn create_over_sample(path: &Path, sample: &str, text: &str, access: Access) -> Result<()> {
     match is_absent_or(path, sample)? {
-        true => files::write(path, text.as_bytes(), files::Access::Everyone),
+        true => files::write(path, text.as_bytes(), access),
         false => require_absent_or(path, text),
     }
 }

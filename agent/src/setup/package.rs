@@ -47,7 +47,12 @@ pub fn check(plan: &Plan) -> Result<()> {
 
 pub fn prepare(folder: &Folder, plan: &Plan, server: &User) -> Result<()> {
     if let Some(text) = worker_env(plan)? {
-        fresh::create_over_sample(WORKER_ENV.as_ref(), SAMPLE_WORKER_ENV, &text)?;
+        fresh::create_over_sample(
+            WORKER_ENV.as_ref(),
+            SAMPLE_WORKER_ENV,
+            &text,
+            crate::files::Access::Owner,
+        )?;
     }
     let give = |path: &Path| {
         crate::files::create_private_folder(path)?;

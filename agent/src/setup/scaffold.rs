@@ -15,6 +15,7 @@ use super::fresh::{self, Readers};
 use super::package::{self, SAMPLE_CONFIG};
 use super::{Folder, Plan, ROLES, templates};
 use crate::client::CertificateSpec;
+use crate::files::Access;
 
 const OWN_PIN: &str = "secrets/pin";
 
@@ -61,7 +62,10 @@ pub fn scaffold(
     fresh::create(&folder.file(Folder::TRUST), &plan.trust()?.to_json(), Readers::Everyone)?;
     fresh::create_folder(&folder.file(Folder::ARTIFACTS))?;
     sources(folder, plan)?;
-    fresh::create_over_sample(&folder.file(Folder::CONFIG), SAMPLE_CONFIG, &config(folder, plan))
+    // Without the package it holds the HSM's variables, which may be credentials.
+    let access = if folder.is_packaged() { Access::Everyone } else { Access::Owner };
+    let text = config(folder, plan);
+    fresh::create_over_sample(&folder.file(Folder::CONFIG), SAMPLE_CONFIG, &text, access)
 }
 
 /// Refuses if another PIN is in place.

@@ -5,16 +5,20 @@ use std::fs;
 use anyhow::{Context, Result};
 use kesbox_jobs::{Output, Session, init};
 use kesbox_keystore::recovery::Custodian;
+use zeroize::Zeroizing;
 
 use super::fresh::{self, Readers};
 use super::scaffold::pin_file;
 use super::{Folder, Plan};
-use crate::files::{self, Access};
+use crate::files::{self, MIB};
 
 /// Does nothing the second time, even if the store has gone: a new one would hide the loss.
 pub fn create_store(folder: &Folder, plan: &Plan, out: &dyn Output) -> Result<()> {
     if folder.is_rehearsed()? || folder.has(Folder::ONCE_PUBLIC)? {
         return Ok(());
+    }
+    if folder.has(Folder::ONCE_KEY)? {
+        return publish_rehearsal_key(folder);
     }
     let config = folder.file(Folder::CONFIG);
     let create = || {
@@ -31,10 +35,18 @@ pub fn create_store(folder: &Folder, plan: &Plan, out: &dyn Output) -> Result<()
         format!("run `kesbox setup` again once this is mended ({places})")
     })?;
 
-    // Nothing can have been released to a key whose public half was never written.
-    let (private, public) = Custodian::generate();
+    let (private, _) = Custodian::generate();
     files::create_private_folder(&folder.file(Folder::HANDOVER))?;
-    files::write(&folder.file(Folder::ONCE_KEY), private.as_bytes(), Access::Owner)?;
+    fresh::create(&folder.file(Folder::ONCE_KEY), &private, Readers::Only(None))?;
+    publish_rehearsal_key(folder)
+}
+
+/// From the private half, since shares may have been released to it while the public one was away.
+fn publish_rehearsal_key(folder: &Folder) -> Result<()> {
+    let path = folder.file(Folder::ONCE_KEY);
+    let private = Zeroizing::new(files::read_text(&path, MIB)?);
+    let public = private.lines().find_map(|line| line.strip_prefix("# public key: "));
+    let public = public.with_context(|| format!("{} has been changed", path.display()))?;
     fresh::create(&folder.file(Folder::ONCE_PUBLIC), &format!("{public}\n"), Readers::Everyone)
 }
 

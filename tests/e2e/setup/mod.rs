@@ -134,7 +134,9 @@ fn it_asks_for_its_answers_and_goes_on_after_each_failure() {
     site.op("mkdir ../safe; kesbox setup").success();
     assert_eq!(site.file("shares").read_dir().unwrap().count(), 3);
     let before = site.snapshot();
-    assert_mentions(&site.op("kesbox setup").success(), &["bundle sign", "recover release"]);
+    let again = site.op("rm once.pub; kesbox setup").success();
+    assert_mentions(&again, &["bundle sign", "recover release"]);
+    assert_eq!(site.op("stat -c %a config.yaml").success().trim(), "600");
     assert_eq!(site.snapshot(), before);
 
     [4, 6, 7].into_iter().for_each(|step| drop(site.follow(&steps[step])));
