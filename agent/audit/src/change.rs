@@ -61,6 +61,8 @@ pub(super) struct Subject {
     #[serde(skip_serializing_if = "Option::is_none")]
     identity: Option<Identity>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    client_key: Option<Identity>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy_bundle_sha256: Option<Digest>,
@@ -70,7 +72,14 @@ impl Change {
     pub fn new(action: Action) -> Self {
         let id = hex::encode(random::<8>());
         let action = json!(action);
-        let subject = Subject { id, action, identity: None, key: None, policy_bundle_sha256: None };
+        let subject = Subject {
+            id,
+            action,
+            identity: None,
+            client_key: None,
+            key: None,
+            policy_bundle_sha256: None,
+        };
         Self { subject, details: Map::new() }
     }
 
@@ -78,6 +87,12 @@ impl Change {
     pub fn by(mut self, identity: Identity) -> Self {
         self.subject.identity = Some(identity);
         self
+    }
+
+    /// Also names the client's own key, if the identity is one that several keys share.
+    pub fn by_holder(mut self, identity: Identity, key: Identity) -> Self {
+        self.subject.client_key = (key != identity).then_some(key);
+        self.by(identity)
     }
 
     /// Names the key that it changes.

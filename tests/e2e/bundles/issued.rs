@@ -228,6 +228,18 @@ fn new_keys_share_one_identity_and_a_block_cuts_off_a_key_or_the_name() {
     let of_key = ["audit", "show", "--json", "--identity", &keys[1].identity];
     let shown = site.node.local(&of_key).succeeds();
     assert!(shown.contains(SHOP) && !shown.contains(&keys[0].identity), "{shown}");
+    let access = ["audit", "access", "--json", "--key", "b", "--identity", &keys[1].identity];
+    let access: Value = serde_json::from_str(&site.node.local(&access).succeeds()).unwrap();
+    let could = access["could"].as_array().unwrap().iter().map(|grant| &grant["identity"]);
+    assert!(could.eq([&records[1]["identity"]]), "{access}");
+
+    // The replay sees that a key which is named by its hash leaves its name's policy.
+    let by_key = json!({"identities": [keys[1].identity]});
+    let policies = with(&site, json!({"shop": policy("b", &root, &[SHOP]), "by-key": by_key}));
+    let mut review = site.fleet.command(&["bundle", "review", "--store", &site.fleet.store]);
+    review.arg(site.fleet.build(&site.manifest(2), policies).file);
+    let printed = review.arg("--audit").arg(site.node.path("state")).succeeds();
+    assert!(printed.lines().any(|it| it.contains(SHOP) && it.contains("/v1/key/generate/b")));
 
     let printed = block(&site, keys[0].cert_file.to_str().unwrap());
     assert_mentions(&printed, &[SHOP, "block the name"]);
@@ -258,6 +270,7 @@ fn a_named_client_can_push_the_bundle_that_names_it_unless_its_key_is_blocked() 
         site.audited(|it| it["policy_bundle_sha256"] == *bundle.digest && it["action"] == "bundle");
     let request = site.audited(|record| record["client_key"] == *real.identity);
     assert_eq!(change["identity"], request["identity"]);
+    assert_eq!(change["client_key"], *real.identity);
 }
 
 /// A client's certificate, which can be replaced while it runs.
@@ -361,6 +374,10 @@ fn status_and_a_metric_warn_of_known_clients_certificates_until_they_are_renewed
     serve(&site, 2, policies);
     assert_eq!(expiring(), 2.0);
     assert_mentions(&shown(), &["the bundle's issuer", &idle.identity]);
+
+    let ended = Ca::self_signed(params("ended", aged(DAY, 0)), key()).unwrap();
+    serve(&site, 3, json!({"shop": policy("b", &ended, &[SHOP])}));
+    eventually("it is a fault", || site.node.cli(&["status"]).run().code == Some(1));
 }
 
 #[test]

@@ -142,11 +142,20 @@ impl Grants {
         Ok(())
     }
 
-    /// The grants that held at some time in the period, in order of their start.
-    pub fn finish(mut self) -> Vec<Grant> {
+    /// The grants that held at some time in the period, in order of their start. `acted_as` are
+    /// the identities under which the one that is asked about was seen.
+    pub fn finish(mut self, acted_as: &BTreeSet<String>) -> Vec<Grant> {
         std::mem::take(&mut self.open).into_values().for_each(|(grant, _)| self.close(grant));
-        self.closed.sort_by(|a, b| (&a.from, &a.permission).cmp(&(&b.from, &b.permission)));
-        self.closed
+        let mut grants = std::mem::take(&mut self.closed);
+        grants.retain(|Grant { permission: Permission { identity, .. }, .. }| {
+            self.is_asked(identity) || acted_as.contains(&identity.to_string())
+        });
+        grants.sort_by(|a, b| (&a.from, &a.permission).cmp(&(&b.from, &b.permission)));
+        grants
+    }
+
+    fn is_asked(&self, identity: &Identity) -> bool {
+        self.identity.as_ref().is_none_or(|start| identity.to_string().starts_with(start))
     }
 
     fn node(&mut self, name: &str) -> &mut NodeRules {
@@ -202,7 +211,8 @@ impl Grants {
         signers: &[String],
     ) -> Vec<Permission> {
         let is_asked = |it: &Identity| {
-            self.identity.as_ref().is_none_or(|start| it.to_string().starts_with(start))
+            // The key that is asked about may turn out to be one of a named client's.
+            self.is_asked(it) || rules.issued_client(it).is_some()
         };
         let permission = |identity: Identity| {
             let is_allowed =

@@ -74,6 +74,7 @@ impl Question {
         let mut grants = Grants::new(&key, &operations, identity, period, &nodes, &gaps);
         let (mut labels, mut provenances) = (Labels::default(), Provenances::default());
         let (mut did, mut unnamed) = (BTreeMap::new(), BTreeMap::<_, u64>::new());
+        let mut acted_as = BTreeSet::new();
 
         filter.run(reader, |entry, _| {
             if entry.action.is_some() {
@@ -83,6 +84,11 @@ impl Question {
             }
             if entry.is_gap() {
                 gaps.push(serde_json::from_str(entry.line)?);
+            }
+            if let Some(name) = entry.client_key.and(entry.identity)
+                && !acted_as.contains(name)
+            {
+                acted_as.insert(name.to_owned());
             }
             let Some(identity) = entry.identity.filter(|_| entry.has_succeeded()) else {
                 return Ok(());
@@ -102,7 +108,7 @@ impl Question {
             Ok(())
         })?;
 
-        let (could, did) = (grants.finish(), Vec::from_iter(did.into_values()));
+        let (could, did) = (grants.finish(&acted_as), Vec::from_iter(did.into_values()));
         let used =
             did.iter().flat_map(|it| &it.bundles).flat_map(|digest| digest.parse::<Digest>());
         let named = could.iter().flat_map(|grant| grant.permission.bundle).chain(used);

@@ -195,8 +195,8 @@ impl<Op> Pass<'_, Op> {
         exchange.confirm().await?;
 
         let (peer, path) = (self.peer()?.clone(), exchange.path.into());
+        let (change, own_name) = (change.by_holder(identity, peer.key).key(name), name.to_owned());
         let asker = Asker { peer, path, condition: Box::new(condition) };
-        let (change, own_name) = (change.by(identity).key(name), name.to_owned());
         let work = move |keys| work(keys, own_name, Some(identity.to_string()));
         let changing = self.node().clone().change_key(change, Some(asker), work);
         let (outcome, grounds) = self.detach(turn.during(changing)).await?;

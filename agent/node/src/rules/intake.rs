@@ -209,7 +209,7 @@ impl Source<'_> {
             Self::KeyStore => change.with("source", "key store"),
             Self::ArtifactStore => change.with("source", "artifact store"),
             Self::Push(caller) | Self::RescuePush(caller) => {
-                change.by(caller.identity_under(rules)).with("source", "push")
+                change.by_holder(caller.identity_under(rules), caller.key).with("source", "push")
             }
         }
     }

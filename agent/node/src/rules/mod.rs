@@ -190,8 +190,8 @@ impl RuleSource {
     /// Cuts an identity off on every node of the fleet. Do not drop the future midway.
     pub async fn block(&self, identity: Identity, by: &Peer) -> Result<Block, RulesError> {
         let mut mode = self.mode.lock().await;
-        let by = self.still_allows(by, Operation::IdentityBlock, &identity.to_string())?;
-        Ok(mode.fleet()?.block(identity, by).await?)
+        let caller = self.still_allows(by, Operation::IdentityBlock, &identity.to_string())?;
+        Ok(mode.fleet()?.block(identity, caller, by.key).await?)
     }
 
     /// For whoever holds `mode`: the change that held it before may have blocked the caller.

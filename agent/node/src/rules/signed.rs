@@ -130,14 +130,19 @@ impl SignedRules {
     }
 
     /// The block holds on this node at once, even if the key store cannot take it yet.
-    pub(super) async fn block(&mut self, identity: Identity, by: Identity) -> Result<Block> {
+    pub(super) async fn block(
+        &mut self,
+        identity: Identity,
+        by: Identity,
+        key: Identity,
+    ) -> Result<Block> {
         ensure!(
             self.blocks.has_room_for(&identity) || self.parts.rules.load().knows(&identity),
             "past the limit of {MAX_BLOCKS} blocked identities that no policy names"
         );
         let block = self.blocks.next(identity, by);
-        let change =
-            Change::new(Action::Block).by(by).with("block", &block).with("from_store", false);
+        let change = Change::new(Action::Block).by_holder(by, key);
+        let change = change.with("block", &block).with("from_store", false);
         let pending = self.parts.log.begin(change).await?;
         self.blocks.add(block.clone());
         self.publish();

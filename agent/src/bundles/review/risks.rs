@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kesbox_policy::{Identity, KeyRule, Operation, Purge, Quoted, Rules, access_gained};
+use kesbox_policy::{Identity, Issuer, KeyRule, Operation, Purge, Quoted, Rules, access_gained};
 use serde::Serialize;
 use unicode_security::skeleton;
 
@@ -117,11 +117,12 @@ fn trusted_issuers(review: &Review, sides: &Sides) -> Vec<String> {
             }
         }
     }
-    let text = |((issuer, policy), names): ((_, _), BTreeSet<_>)| {
+    let text = |((issuer, policy), names): ((&Issuer, _), BTreeSet<_>)| {
         let names = named(&Vec::from_iter(names));
         format!(
             "Whoever runs {issuer}, or can get its certificate for {names}, has policy {policy} \
-             with no signer"
+             with no signer, until {}",
+            issuer.expiry
         )
     };
     names.into_iter().map(text).collect()

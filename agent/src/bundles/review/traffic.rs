@@ -89,9 +89,15 @@ pub(super) fn replay(
             last_bundle.extend(entry.policy_bundle_sha256);
         }
         replay.note_use(&entry, &request);
-        let (is_allowed, rule_after) = decide(&sides.after, &identity, &request);
+        // Either bundle may name by its hash the key of a client that was known by its name.
+        let key = entry.client_key.and_then(|key| key.parse().ok());
+        let decide_under = |rules| {
+            let caller = key.map_or(identity, |key| Rules::identify(rules, key, &[identity]));
+            decide(rules, &caller, &request)
+        };
+        let (is_allowed, rule_after) = decide_under(&sides.after);
         let (was_allowed, rule_before) = match has_active {
-            true => decide(&sides.before, &identity, &request),
+            true => decide_under(&sides.before),
             false => (entry.status != Some(403), &*entry.rule),
         };
         if was_allowed != is_allowed {

@@ -103,6 +103,9 @@ fn faults(node: &NodeStatus) -> Vec<String> {
         .filter(is_unnamed)
         .cloned()
         .chain(named)
+        .chain(node.clients.expiring.iter().filter(|it| it.is_of_issuer && it.expiry < Timestamp::now()).map(|client| {
+            format!("the bundle's issuer of {} has expired; sign a bundle with its new certificate", client.identity)
+        }))
         .chain(store.accepts_earlier_key.then(|| {
             "the store's earlier key still counts; if no command is replacing it now, `kesbox store upgrade` finishes that".into()
         }))
