@@ -202,3 +202,18 @@ fn no_power_cut_in_replacing_the_first_releases_binding_locks_the_disk() {
     };
     machine.interrupt(|machine| machine.settle_on("b"), finishes);
 }
+
+#[test]
+fn a_new_volume_adopts_no_parent_and_a_trial_of_the_tpm_leaves_none() {
+    let machine = Machine::new();
+    machine
+        .sh("systemd-cryptenroll now/luks --unlock-key-file=key --tpm2-device=auto --tpm2-pcrs=7");
+    let first_releases = machine.open().unwrap();
+    let check = || machine.with_volume(|volume| volume.check_can_keep_only(&first_releases));
+    check().unwrap();
+
+    let prepare = |is_new| machine.with_volume(|volume| volume.prepare_creation(is_new));
+    assert_ne!(prepare(true).unwrap(), prepare(true).unwrap());
+    assert_contains(&prepare(true).unwrap_err().to_string(), "clear the TPM");
+    assert!(prepare(false).is_ok() && check().is_err() && machine.open().is_some());
+}

@@ -39,6 +39,12 @@ pub struct Binding {
     parent: Option<u32>,
 }
 
+impl Binding {
+    fn can_be_withdrawn(&self) -> bool {
+        self.parent.is_some_and(|parent| PARENTS.contains(&parent))
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Boot {
     Running,
@@ -72,7 +78,7 @@ impl Volume<'_> {
         remember: impl FnOnce(&Binding) -> Result<()>,
     ) -> Result<()> {
         self.withdraw_all_but(Some(own))?;
-        if own.parent.is_some_and(|parent| PARENTS.contains(&parent)) {
+        if own.can_be_withdrawn() {
             return Ok(());
         }
         let replacement = self.admit(Boot::Running, key)?;
@@ -88,10 +94,7 @@ impl Volume<'_> {
 
     /// Adds a binding beside at most one other. `key` is a file that opens the volume.
     pub fn admit(&self, boot: Boot, key: &Path) -> Result<Binding> {
-        let held = self.parents_held()?;
-        let parent = PARENTS.into_iter().find(|parent| !held.contains(parent));
-        let parent = parent.context("two images are admitted already")?;
-        self.create_parent(parent)?;
+        let parent = self.new_parent()?;
         let mut enrol = Command::new("systemd-cryptenroll");
         enrol.arg(self.partition).arg("--unlock-key-file").arg(key).arg("--tpm2-public-key=");
         (self.run)(enrol.args(sealing_options(parent, boot)))?;
@@ -99,13 +102,19 @@ impl Volume<'_> {
         added.context("systemd-cryptenroll added no key slot")
     }
 
-    /// The options with which systemd-repart binds a new volume to the running boot. This evicts
-    /// nothing, in case the volume exists after all.
-    pub fn prepare_creation(&self) -> Result<[String; 4]> {
-        if !self.parents_held()?.contains(&PARENTS[0]) {
-            self.create_parent(PARENTS[0])?;
-        }
-        Ok(sealing_options(PARENTS[0], Boot::Running))
+    /// The options with which systemd-repart binds a new volume to the running boot. It gets them
+    /// even if the volume seems to exist, since its defaults would admit other images.
+    ///
+    /// A parent that is there already may have been planted, so none is adopted. None is evicted
+    /// either, in case the volume exists after all.
+    pub fn prepare_creation(&self, is_new: bool) -> Result<[String; 4]> {
+        let parent = if is_new { self.new_parent()? } else { PARENTS[0] };
+        Ok(sealing_options(parent, Boot::Running))
+    }
+
+    /// Fails if the TPM would refuse what [`Volume::keep_only`] has to do for this binding.
+    pub fn check_can_keep_only(&self, own: &Binding) -> Result<()> {
+        if own.can_be_withdrawn() { Ok(()) } else { self.evict(self.new_parent()?) }
     }
 
     fn withdraw_all_but(&self, kept: Option<&Binding>) -> Result<()> {
@@ -123,7 +132,7 @@ impl Volume<'_> {
         }
         for parent in self.parents_held()? {
             if Some(parent) != kept.and_then(|kept| kept.parent) {
-                self.tpm(&["evictcontrol", "--hierarchy=o", "-c", &format!("{parent:#x}")])?;
+                self.evict(parent)?;
             }
         }
         Ok(())
@@ -161,7 +170,11 @@ impl Volume<'_> {
     }
 
     /// The parent is not a primary key, because the TPM would derive that again for anyone.
-    fn create_parent(&self, handle: u32) -> Result<()> {
+    fn new_parent(&self) -> Result<u32> {
+        let held = self.parents_held()?;
+        let handle = PARENTS.into_iter().find(|parent| !held.contains(parent)).context(
+            "two images are admitted already; if this is a new disk, clear the TPM in the firmware",
+        )?;
         let folder = TempDir::new_in(self.scratch)?;
         let [primary, public, private, loaded] = ["primary", "public", "private", "loaded"]
             .map(|name| folder.path().join(name).display().to_string());
@@ -171,7 +184,11 @@ impl Volume<'_> {
         self.tpm(&[&["create"], &parts[..], &kind].concat())?;
         self.tpm(&[&["load", "-c", &loaded], &parts[..]].concat())?;
         self.tpm(&["evictcontrol", "--hierarchy=o", "-c", &loaded, &format!("{handle:#x}")])?;
-        Ok(())
+        Ok(handle)
+    }
+
+    fn evict(&self, parent: u32) -> Result<()> {
+        self.tpm(&["evictcontrol", "--hierarchy=o", "-c", &format!("{parent:#x}")]).map(drop)
     }
 
     fn tpm(&self, arguments: &[&str]) -> Result<String> {

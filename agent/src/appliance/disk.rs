@@ -50,6 +50,12 @@ pub fn shut_out_other_images() -> Result<()> {
     volume().keep_only(&own, &inner_key(), |own| stored::write(OWN_BINDING.as_ref(), own))
 }
 
+/// For an image on trial, which can still give way if the TPM is full or has an owner's password.
+pub fn check_can_shut_out() -> Result<()> {
+    let Some(own) = stored::read(OWN_BINDING.as_ref())? else { return Ok(()) };
+    volume().check_can_keep_only(&own).context("the TPM cannot bind the disk to this image alone")
+}
+
 /// Lets the image with this kernel open the state too, until one of the two shuts the other out.
 pub fn admit_image(kernel: &Path) -> Result<()> {
     let next = Boot::Next(boot::pcr_4_with(kernel)?);
@@ -94,12 +100,11 @@ fn partition() -> Result<()> {
     let key = seed.path().join(INNER_KEY);
     let text = Zeroizing::new(hex::encode(kesbox_keystore::crypto::random::<32>()));
     files::write(&key, text.as_bytes(), Access::Owner)?;
-    let is_new = !std::fs::exists(PARTITION)?;
-    let sealing = is_new.then(|| volume().prepare_creation()).transpose()?;
+    let sealing = volume().prepare_creation(!std::fs::exists(PARTITION)?)?;
     run(Command::new("systemd-repart")
         .args(["--dry-run=no", "--offline=no", "--definitions=/usr/lib/kesbox/repart.d"])
         .args(["--copy-source".as_ref(), seed.path(), "--key-file".as_ref(), &key])
-        .args(sealing.into_iter().flatten()))?;
+        .args(sealing))?;
     run(Command::new("udevadm").args(["wait", "--timeout=120", PARTITION])).map(drop)
 }
 

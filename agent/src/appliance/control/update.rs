@@ -88,6 +88,11 @@ impl Control {
             if let Some(verdict) = trial::worse_than(self.agent_was()?)? {
                 return Ok(verdict);
             }
+            // From here on, only the custodians can open the disk for another boot.
+            if let Some(fault) = self.view().disk_recovery_fault {
+                return Ok(Verdict::NotYet(fault));
+            }
+            disk::check_can_shut_out()?;
             let change = Change::new(Action::UpdateConfirm).by(caller.identity);
             let record = Record::begin(change.with("image", version))?;
             let mut bless = Command::new("/usr/lib/systemd/systemd-bless-boot");
