@@ -239,7 +239,7 @@ fn new_keys_share_one_identity_and_a_block_cuts_off_a_key_or_the_name() {
     let mut review = site.fleet.command(&["bundle", "review", "--store", &site.fleet.store]);
     review.arg(site.fleet.build(&site.manifest(2), policies).file);
     let printed = review.arg("--audit").arg(site.node.path("state")).succeeds();
-    assert!(printed.lines().any(|it| it.contains(SHOP) && it.contains("/v1/key/generate/b")));
+    assert_mentions(&printed, &["shop: allow /v1/log/audit → by-key: no rule allows it"]);
 
     let printed = block(&site, keys[0].cert_file.to_str().unwrap());
     assert_mentions(&printed, &[SHOP, "block the name"]);
