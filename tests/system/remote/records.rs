@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kesbox_harness::{Run, eventually};
+use kesbox_harness::{Rsyslog, Run, eventually};
 use serde_json::json;
 
 use crate::appliance::enrolled;
@@ -111,4 +111,22 @@ fn bundles_are_audited_and_a_damaged_log_takes_an_order() {
     assert_eq!(site.records_of(&order)[1]["outcome"], "done");
     eventually("the agent serves again", || site.status()["agent"] == "ready");
     site.assert_decrypts("app", &data_key);
+}
+
+#[test]
+fn the_audit_log_goes_to_rsyslog() {
+    let mut appliance = Container::appliance();
+    let mut site = Site::for_container(appliance.notice());
+    let mut receiver = Rsyslog::configured(&site.pki);
+    let mut syslog = receiver.start().settings(&site.pki);
+    for (setting, file) in [("ca", "siem.crt"), ("cert", "own.crt"), ("key", "secrets/own.key")] {
+        site.put(file, fs::read(syslog[setting].as_str().unwrap()).unwrap());
+        syslog[setting] = json!(file);
+    }
+    site.config["audit"]["syslog"] = syslog;
+    site.enrol_and_serve(&["--trial-token"]);
+    site.new_key("shipped");
+    eventually("the record arrives", || {
+        receiver.received().iter().any(|(_, record)| record.contains("/v1/key/generate/shipped"))
+    });
 }
