@@ -13,7 +13,7 @@ impl Moment {
     #[inline]
     pub fn now() -> Self {
         #[cfg(feature = "simulation")]
-        if let Some(now) = crate::simulation::now() {
+        if let Some(now) = simulated::now() {
             return now;
         }
         let now = clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has this clock");
@@ -35,5 +35,25 @@ impl Add<Duration> for Moment {
 
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+#[cfg(feature = "simulation")]
+pub(crate) mod simulated {
+    use std::cell::Cell;
+
+    use super::{Duration, Moment};
+
+    thread_local!(static NOW: Cell<Option<Moment>> = const { Cell::new(None) });
+
+    /// Stops this thread's clock, if it still runs, and moves it on.
+    pub fn advance(by: Duration) {
+        NOW.set(Some(NOW.get().unwrap_or_default() + by));
+    }
+
+    /// No two readings are the same, so they order events as a real clock's do.
+    pub(super) fn now() -> Option<Moment> {
+        NOW.set(NOW.get().map(|now| now + Duration::from_nanos(1)));
+        NOW.get()
     }
 }

@@ -4,12 +4,9 @@
 
 use std::iter;
 
+use crate::fault::{MAX_ALTERNATIVES, RuleFault};
 use crate::identity::Identity;
-use crate::pattern::RuleFault;
 use crate::text::is_valid_name;
-
-/// The most alternatives that the braces in one segment of a deny rule may multiply out to.
-pub const MAX_ALTERNATIVES: usize = 1024;
 
 /// Those that are valid in the most places come first.
 const NAME_CHARACTERS: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_-";

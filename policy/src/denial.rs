@@ -9,9 +9,9 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 
 use crate::alternative::Alternative;
+use crate::fault::{PolicyError, PolicyFault, RuleFault};
 use crate::operation::{Grant, Operation};
-use crate::pattern::RuleFault;
-use crate::policy::{PolicyError, PolicyFault};
+
 use crate::rules::Rules;
 
 /// Sets of operations, each with one of the texts that reach exactly those.

@@ -5,8 +5,8 @@ use pem::{EncodeConfig, LineEnding, Pem};
 use serde::{Deserialize, Serialize};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
+use crate::fault::PolicyFault;
 use crate::identity::{Digest, Identity};
-use crate::policy::PolicyFault;
 use crate::text::{MAX_TEXT_LENGTH, Quoted, is_plain_text};
 
 /// No public key begins like this, so no key's hash is the identity of a name.

@@ -8,6 +8,7 @@ mod alternative;
 mod bundle;
 mod compare;
 mod denial;
+mod fault;
 mod identity;
 mod issued;
 mod listing;
@@ -19,20 +20,20 @@ mod rules;
 mod text;
 mod trust;
 
-pub use alternative::MAX_ALTERNATIVES;
 pub use bundle::{
     BundleError, Candidate, Endorsement, Expected, MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE, Manifest,
     Succession, Unblock, UnverifiedBundle, VerifiedBundle,
 };
 pub use bundle::{DeletedVersion, KeyRule, Period, Purge};
 pub use compare::{Access, access_gained};
+pub use fault::{
+    MAX_ALTERNATIVES, MAX_RULE_LENGTH, MAX_WILDCARD_SEGMENTS, PolicyError, PolicyFault, RuleFault,
+};
 pub use identity::{Digest, Identity, NotAHash};
 pub use issued::{ClientName, IssuedClient, IssuedSource, Issuer};
 pub use operation::{Operation, Request};
-pub use pattern::{MAX_RULE_LENGTH, MAX_WILDCARD_SEGMENTS, RuleFault};
 pub use policy::{
-    MAX_IDENTITIES, MAX_POLICIES, MAX_RULES, MAX_RULES_PER_POLICY, Policy, PolicyError,
-    PolicyFault, PolicySource, Warning,
+    MAX_IDENTITIES, MAX_POLICIES, MAX_RULES, MAX_RULES_PER_POLICY, Policy, PolicySource, Warning,
 };
 pub use rate::{Rate, Rates};
 pub use rules::{Permit, Refusal, Rules};

@@ -8,56 +8,11 @@ use std::sync::{Arc, LazyLock};
 use foldhash::HashMap;
 use globset::{GlobBuilder, GlobMatcher};
 
-use crate::alternative::MAX_ALTERNATIVES;
+use crate::fault::{MAX_RULE_LENGTH, MAX_WILDCARD_SEGMENTS, RuleFault};
 use crate::operation::Operation;
-use crate::text::{Quoted, is_name_prefix, is_valid_name};
-
-/// The longest rule, in bytes.
-pub const MAX_RULE_LENGTH: usize = 256;
-
-/// The most different segments in one set of policies that need more than a plain or final `*`.
-/// Each becomes an automaton, which costs far more than a comparison.
-pub const MAX_WILDCARD_SEGMENTS: usize = 4096;
-
-const A_SOUND_DENIAL: &str = "it must match a route that needs a rule, with a whole name or \
-    identity where the route takes one, as /v1/key/delete/app-* does";
+use crate::text::{is_name_prefix, is_valid_name};
 
 const WILDCARDS: [char; 6] = ['*', '?', '[', ']', '{', '}'];
-
-/// Why a rule is malformed, or forbids less than it appears to.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum RuleFault {
-    #[error("is longer than {MAX_RULE_LENGTH} bytes")]
-    TooLong,
-    #[error("contains {0:?}, which no path can hold; remove it")]
-    Character(char),
-    #[error("must begin with \"/\" or \"*\", as in /v1/key/generate/my-key")]
-    Start,
-    #[error("contains \"**\"; a single final * already matches any rest of the path")]
-    DoubleStar,
-    #[error("is a malformed glob: {0}")]
-    Glob(String),
-    #[error("is past the limit of {MAX_WILDCARD_SEGMENTS} different wildcard segments")]
-    TooManyWildcards,
-    #[error("forbids nothing: {A_SOUND_DENIAL}")]
-    DeniesNothing,
-    #[error("has an alternative, {}, that forbids nothing: {A_SOUND_DENIAL}", Quoted(.0))]
-    DeadAlternative(String),
-    #[error(
-        "names the listing of deleted keys; write delete to forbid deleting, or list to hide names"
-    )]
-    Deleted,
-    #[error("has braces with no comma in them; write * for any name, or {{a,b}} for a choice")]
-    NoChoice,
-    #[error(
-        "has {} in brackets, which match one character and list each once, as in [0-9a-f]; \
-         write {{a,b}} for a choice of words or numbers",
-        Quoted(.0)
-    )]
-    Class(String),
-    #[error("has more than {MAX_ALTERNATIVES} alternatives in one segment; split it")]
-    TooManyAlternatives,
-}
 
 pub(crate) struct Pattern {
     segments: Box<[Segment]>,

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::fault::PolicyFault;
 use crate::identity::Identity;
 use crate::issued::{IssuedClient, IssuedSource};
 use crate::operation::{Grant, Operation};
-use crate::pattern::{Globs, Pattern, RuleFault, canonical_rule, check_denial};
+use crate::pattern::{Globs, Pattern, canonical_rule, check_denial};
 use crate::rate::Rates;
-use crate::text::{MAX_TEXT_LENGTH, Quoted, is_plain_text, is_valid_name};
+use crate::text::{Quoted, is_plain_text, is_valid_name};
 
 /// The most policies in one configuration or bundle.
 pub const MAX_POLICIES: usize = 10_000;
@@ -42,41 +43,6 @@ pub struct PolicySource {
     pub labels: BTreeMap<String, String>,
     #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "Rates::is_unset")]
     pub rate: Rates,
-}
-
-/// Why a set of policies is refused.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("policy {}: {fault}", Quoted(.policy))]
-pub struct PolicyError {
-    pub policy: String,
-    pub fault: PolicyFault,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum PolicyFault {
-    #[error("a name takes 1 to 80 of A-Z a-z 0-9 _ -, and cannot begin or end with -")]
-    Name,
-    #[error("rule {} {fault}", Quoted(.rule))]
-    Rule { rule: String, fault: RuleFault },
-    #[error("{} is not an identity; `kesbox identity of CERTIFICATE` prints one", Quoted(.0))]
-    Identity(String),
-    /// The text is not shown, since it is a client's whole secret.
-    #[error("an API key stands among the identities; `kesbox identity of KEY` prints its identity")]
-    ApiKey(String),
-    #[error("identity {identity} is also in policy {}; it can have only one", Quoted(.other))]
-    IdentityInTwoPolicies { identity: Identity, other: String },
-    #[error("the client {} {why}", Quoted(.name))]
-    Issued { name: String, why: &'static str },
-    #[error("the client {} of this CA is also in policy {}; list it once", Quoted(.name), Quoted(.other))]
-    IssuedTwice { name: String, other: String },
-    #[error("identity {0} is the root identity, which cannot have a policy")]
-    RootHasPolicy(Identity),
-    #[error("{} has a label but is not among the identities; add it or drop the label", Quoted(.0))]
-    LabelWithoutIdentity(String),
-    #[error("label {} must be one line of at most {MAX_TEXT_LENGTH} visible bytes", Quoted(.0))]
-    Label(String),
-    #[error("past the limit of {limit} {what}")]
-    Limit { limit: usize, what: &'static str },
 }
 
 /// Something in a policy that is accepted but does nothing, and so is probably a mistake.

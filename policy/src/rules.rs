@@ -8,13 +8,12 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 
 use crate::bundle::{DeletedVersion, KeyRule, KeyRules, Manifest};
+use crate::fault::{PolicyError, PolicyFault};
 use crate::identity::{Digest, Identity};
 use crate::issued::{ClientName, IssuedClient};
 use crate::operation::{Grant, Operation, Request};
 use crate::pattern::Globs;
-use crate::policy::{
-    MAX_IDENTITIES, MAX_POLICIES, MAX_RULES, Policy, PolicyError, PolicyFault, PolicySource,
-};
+use crate::policy::{MAX_IDENTITIES, MAX_POLICIES, MAX_RULES, Policy, PolicySource};
 use crate::rate::Rates;
 
 /// An immutable snapshot of everything that decides a request. Cloning is cheap.
@@ -264,7 +263,10 @@ impl Rules {
     ) -> Self {
         Self {
             root: self.root.filter(|&root| configured_root == Some(root)),
-            origin: Origin::Bundle { digest, keys: KeyRules::of(manifest).into() },
+            origin: Origin::Bundle {
+                digest,
+                keys: KeyRules::new(&manifest.keys, &manifest.purge).into(),
+            },
             ..self.clone()
         }
     }

@@ -105,7 +105,7 @@ impl Node {
                 checked_at: copy.checked_at,
                 repairs: copy.repairs,
             }),
-            keys: self.key_watch.status(),
+            keys: self.key_findings.lock().status(),
             clients: self.clients_status(),
             disks,
             bundles: self.rule_source.report().status().cloned(),

@@ -4,26 +4,22 @@
 //! Every node does the same. A rotation is conditional on the version that was found to be due, so
 //! one node's succeeds, and a schedule that was missed several times is made up for once.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use kesbox_audit::{Action, Change};
 use kesbox_keystore::crypto::random;
-use kesbox_keystore::{ChangedKeys, KeyError, KeyInfo, Keystore, Moment, VersionInfo};
-use kesbox_policy::{Digest, Rules};
-use parking_lot::Mutex;
+use kesbox_keystore::{ChangedKeys, KeyError, Keystore, Moment, VersionInfo};
+use kesbox_policy::Digest;
 use tokio::time::{sleep, timeout};
 
 use crate::Node;
 use crate::failure::{Failure, Result};
-use crate::status::KeysStatus;
+use crate::key_findings::due_at;
 
 const PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// How late a rotation may be before its key counts as overdue.
-const GRACE: SignedDuration = SignedDuration::from_secs(10);
 /// A repair puts a record back without an edit, so now and then all are read again.
 const FULL_LOOK_INTERVAL: Duration = Duration::from_hours(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(30);
@@ -31,38 +27,12 @@ const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(2);
 /// A name needs a create, a delete and another create to have been reused.
 const FEWEST_EDITS_OF_A_REUSE: u64 = 3;
 const NAMES_AT_ONCE: usize = 1000;
-const MOST_NAMES_SHOWN: usize = 20;
-
-#[derive(Default)]
-pub(crate) struct KeyWatch(Mutex<Findings>);
-
-#[derive(Default)]
-struct Findings {
-    /// When each scheduled key is to rotate next.
-    due: BTreeMap<String, Timestamp>,
-    /// For each reused name, the deleted versions of its earlier key.
-    displaced: BTreeMap<String, Vec<u32>>,
-}
 
 /// How far the findings reach.
 struct Progress {
     changes: ChangedKeys,
     bundle: Option<Digest>,
     began: Moment,
-}
-
-impl KeyWatch {
-    pub(crate) fn status(&self) -> KeysStatus {
-        let (findings, late) = (self.0.lock(), Timestamp::now() - GRACE);
-        let overdue = || findings.due.iter().filter(|(_, due)| **due < late).map(|(name, _)| name);
-        let reused = findings.displaced.iter().take(MOST_NAMES_SHOWN);
-        KeysStatus {
-            overdue_count: overdue().count() as u64,
-            overdue: overdue().take(MOST_NAMES_SHOWN).cloned().collect(),
-            reused_count: findings.displaced.len() as u64,
-            reused: reused.map(|(name, versions)| (name.clone(), versions.clone())).collect(),
-        }
-    }
 }
 
 impl Node {
@@ -125,12 +95,11 @@ impl Node {
             });
             let mut names = Vec::from_iter(of_interest.map(|(name, _)| name.clone()));
             if changes.is_first {
-                let findings = self.key_watch.0.lock();
-                names.extend(findings.due.keys().chain(findings.displaced.keys()).cloned());
+                names.extend(self.key_findings.lock().names().cloned());
             }
             for names in names.chunks(NAMES_AT_ONCE) {
                 let keys = self.keystore.describe_each(names).await?;
-                let mut findings = self.key_watch.0.lock();
+                let mut findings = self.key_findings.lock();
                 names.iter().zip(keys).for_each(|(name, key)| findings.note(&rules, name, key));
             }
             if !progress.insert(Progress { changes, bundle, began }).changes.has_more {
@@ -141,12 +110,7 @@ impl Node {
 
     /// Returns false if a rotation failed.
     async fn rotate_due(self: &Arc<Self>) -> bool {
-        let now = Timestamp::now();
-        let names = {
-            let findings = self.key_watch.0.lock();
-            let due = findings.due.iter().filter(|(_, due)| **due <= now);
-            Vec::from_iter(due.map(|(name, _)| name.clone()))
-        };
+        let names = Vec::from_iter(self.key_findings.lock().due_by(Timestamp::now()).cloned());
         let mut is_done = true;
         for name in names {
             // The node's own checks have reported this already.
@@ -178,37 +142,8 @@ impl Node {
         // Also after a failure, since a record that was mended meanwhile may not be due at all.
         let key = self.keystore.describe(&name).await;
         if matches!(key, Ok(_) | Err(KeyError::NotFound)) {
-            self.key_watch.0.lock().note(&self.rules.load(), &name, key);
+            self.key_findings.lock().note(&self.rules.load(), &name, key);
         }
         outcome.map(drop)
     }
-}
-
-impl Findings {
-    fn note(&mut self, rules: &Rules, name: &str, key: Result<KeyInfo, KeyError>) {
-        let (due, displaced) = match key {
-            Ok(key) => (due_at(rules, name, &key.current), key.displaced),
-            Err(KeyError::NotFound) => (None, Vec::new()),
-            // A record that cannot be read cannot be shown to be on schedule.
-            Err(_) => (rules.rotation_period(name).map(|_| Timestamp::UNIX_EPOCH), Vec::new()),
-        };
-        if !displaced.is_empty() && !self.displaced.contains_key(name) {
-            tracing::warn!("{}", KeysStatus::reuse(name, &displaced));
-        }
-        set(&mut self.due, name, due);
-        set(&mut self.displaced, name, Some(displaced).filter(|versions| !versions.is_empty()));
-    }
-}
-
-/// A version with no date is from an old KES, and so is due at once.
-fn due_at(rules: &Rules, name: &str, current: &VersionInfo) -> Option<Timestamp> {
-    let period = rules.rotation_period(name)?;
-    current.created_at.map_or(Some(Timestamp::UNIX_EPOCH), |made| made.checked_add(period).ok())
-}
-
-fn set<T>(map: &mut BTreeMap<String, T>, name: &str, value: Option<T>) {
-    match value {
-        Some(value) => map.insert(name.to_owned(), value),
-        None => map.remove(name),
-    };
 }

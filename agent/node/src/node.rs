@@ -18,9 +18,9 @@ use crate::config::{ApiSettings, Config, syslog_tls};
 use crate::disks::Disks;
 use crate::gate::Caller;
 use crate::kes_move::KesMove;
-use crate::key_watch::KeyWatch;
-use crate::renewals::Renewals;
+use crate::key_findings::KeyFindings;
 use crate::rules::{Plan, RuleSource};
+use crate::seen_clients::SeenClients;
 use crate::shares::Shares;
 use crate::tls::Acceptor;
 use kesbox_audit::AuditLog;
@@ -35,11 +35,11 @@ pub struct Node {
     pub(crate) reload_fault: parking_lot::Mutex<Option<String>>,
     pub(crate) hsms: Hsms,
     pub(crate) keystore: Keystore,
-    pub(crate) key_watch: KeyWatch,
+    pub(crate) key_findings: parking_lot::Mutex<KeyFindings>,
     pub(crate) audit: AuditLog,
     pub(crate) metrics: RequestMetrics,
     pub(crate) shares: Shares,
-    pub(crate) renewals: Renewals,
+    pub(crate) seen_clients: SeenClients,
     pub(crate) kes_move: KesMove,
     pub(crate) disks: Disks,
     pub log_limit: LogLimit,
@@ -92,11 +92,11 @@ impl Node {
             reload_fault: None.into(),
             hsms,
             keystore,
-            key_watch: KeyWatch::default(),
+            key_findings: Default::default(),
             audit,
             metrics: RequestMetrics::new(std::thread::available_parallelism()?.get()),
             shares: Shares::default(),
-            renewals: Renewals::default(),
+            seen_clients: SeenClients::default(),
             kes_move: KesMove::default(),
             disks: Disks::of(config),
             log_limit: LogLimit::default(),

@@ -1,11 +1,10 @@
 //! Following known clients' certificates, to say which of them are about to expire.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use kesbox_policy::{Identity, Rules};
-use parking_lot::Mutex;
 
 use crate::Node;
 use crate::gate::Caller;
@@ -14,47 +13,7 @@ use crate::status::{ClientsStatus, ExpiringClient};
 use crate::tls::{EXPIRY_WARNING, Term};
 
 const LOOK_AGAIN: Duration = Duration::from_secs(15);
-const REMEMBERED_KEYS: usize = 64;
 const LISTED: usize = 20;
-
-/// What this node has seen since its start. Only identities that the rules name get an entry.
-#[derive(Default)]
-pub(crate) struct Renewals(Mutex<HashMap<Identity, Seen>>);
-
-#[derive(Default)]
-struct Seen {
-    /// The end of the certificate that lasts longest, and when to warn of it.
-    latest: Option<(Timestamp, Timestamp)>,
-    /// The keys that a client named by its issuer has used, the newest last.
-    keys: VecDeque<Identity>,
-}
-
-impl Renewals {
-    /// The client, named by its issuer, that has lately used this key.
-    pub fn user_of(&self, key: &Identity) -> Option<Identity> {
-        self.0.lock().iter().find(|(_, seen)| seen.keys.contains(key)).map(|(client, _)| *client)
-    }
-
-    fn note(&self, identity: Identity, key: Identity, end: Timestamp, warn_from: Timestamp) {
-        let mut all = self.0.lock();
-        let seen = all.entry(identity).or_default();
-        seen.outlast(end, warn_from);
-        if key != identity && !seen.keys.contains(&key) {
-            seen.keys.push_back(key);
-            if seen.keys.len() > REMEMBERED_KEYS {
-                seen.keys.pop_front();
-            }
-        }
-    }
-}
-
-impl Seen {
-    fn outlast(&mut self, end: Timestamp, warn_from: Timestamp) {
-        if self.latest.is_none_or(|(last, from)| end > last || (end == last && warn_from < from)) {
-            self.latest = Some((end, warn_from));
-        }
-    }
-}
 
 impl Node {
     /// Follows an open connection's certificate. It ends when a client that is named by its issuer
@@ -82,13 +41,10 @@ impl Node {
         let (rules, acceptor, now) = (self.rules.load(), self.acceptor(), Timestamp::now());
         // A certificate that `tls.ca` holds is known before its client has ever connected.
         for (key, term) in acceptor.terms.iter().filter(|(key, _)| rules.knows(key)) {
-            self.renewals.note(*key, *key, term.end, term.due);
+            self.seen_clients.note(*key, *key, term.end, term.due);
         }
-        let mut ends = HashMap::new();
-        for (identity, seen) in self.renewals.0.lock().iter() {
-            let due = seen.latest.filter(|(_, warn_from)| *warn_from <= now);
-            ends.extend(due.map(|(end, _)| (*identity, (end, false))));
-        }
+        let due = self.seen_clients.due_at(now).into_iter();
+        let mut ends = HashMap::<_, _>::from_iter(due.map(|(client, end)| (client, (end, false))));
         for client in rules.issued_clients() {
             if client.issuer.expiry.duration_since(now) < EXPIRY_WARNING {
                 let end = ends.entry(client.identity).or_insert((Timestamp::MAX, false));
@@ -123,7 +79,7 @@ impl Node {
             // Under `tls.auth: off` there is no end, since the key alone counts.
             let acceptor = Some(self.acceptor()).filter(|it| it.authorities.is_some())?;
             let term = term_until(acceptor.trusted_until(&peer.chain).ok()?)?;
-            self.renewals.note(identity, peer.key, term.end, term.due);
+            self.seen_clients.note(identity, peer.key, term.end, term.due);
             return None;
         }
         let term = term_until(peer.names_under(&rules).end?)?;
@@ -131,7 +87,7 @@ impl Node {
         // connects with a certificate that is due.
         let is_late = connected >= term.due;
         let warn_from = if is_late { term.due } else { Timestamp::MAX };
-        self.renewals.note(identity, peer.key, term.end, warn_from);
+        self.seen_clients.note(identity, peer.key, term.end, warn_from);
         let past_the_end = term.end.checked_add(SignedDuration::from_secs(1)).ok();
         if is_late { past_the_end } else { Some(term.due) }
     }

@@ -50,7 +50,7 @@ struct Inner {
     signatures: AtomicU64,
     failures: AtomicU64,
     #[cfg(feature = "simulation")]
-    simulated: Option<crate::simulation::Cable>,
+    simulated: Option<crate::simulation::cable::Cable>,
     _stop: DropGuard,
 }
 
@@ -76,7 +76,7 @@ impl Hsm {
         settings.validate()?;
         let stop = CancellationToken::new();
         #[cfg(feature = "simulation")]
-        let simulated = crate::simulation::hsm(&settings.key).inspect(|_| stop.cancel());
+        let simulated = super::simulated::plugged_in(&settings.key).inspect(|_| stop.cancel());
         let launcher = Launcher {
             worker: settings.worker.clone(),
             command: worker_command,

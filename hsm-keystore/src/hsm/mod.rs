@@ -19,7 +19,7 @@ mod settings;
 pub mod signing_token;
 mod silence;
 #[cfg(feature = "simulation")]
-mod simulated;
+pub(crate) mod simulated;
 mod supervisor;
 mod uri;
 pub mod worker;

@@ -1,10 +1,24 @@
 //! What the simulation's HSM answers. A record is its secret in the clear, after a hash
 //! of its binding and the label of its key.
 
+use std::cell::RefCell;
+
 use super::operations::Operation;
 use super::protocol::{Bytes, Request};
 use super::{HsmError, KeyUri};
-use crate::simulation::Cable;
+use crate::simulation::cable::Cable;
+
+thread_local! {
+    /// The ways to this thread's first HSM and to its standby.
+    pub(crate) static PLUGGED_IN: RefCell<Option<[Cable; 2]>> = const { RefCell::new(None) };
+}
+
+pub(super) fn plugged_in(key: &KeyUri) -> Option<Cable> {
+    let is_standby = key.label() == Some(b"standby");
+    PLUGGED_IN
+        .with_borrow(Clone::clone)
+        .map(|[first, standby]| if is_standby { standby } else { first })
+}
 
 pub(super) async fn perform(
     cable: &Cable,

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use super::Keystore;
-use super::access::Write;
 use super::error::{KeyError, Result};
-use super::follow::View;
+use super::view::View;
+use super::write::Write;
 
 /// Is asked only about a change that would really alter the store, and again at each retry.
 pub trait Approver: Send + Sync {

@@ -7,10 +7,12 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::Keystore;
-use super::access::{Attempts, Write};
+use super::access::Attempts;
 use super::error::{KeyError, Result};
-use super::follow::{Confirmation, View};
+use super::follow::Confirmation;
 use super::format::{Action, Change, Digest, Edit, StoredDocument, Subject};
+use super::view::View;
+use super::write::Write;
 use crate::store::{MOST_BYTES, Transaction};
 
 pub const LARGEST_DOCUMENT: usize = 32 << 20;

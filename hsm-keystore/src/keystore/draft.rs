@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::access::{Found, Write};
 use super::error::Result;
-use super::follow::View;
 use super::format::{Id, Record, StoredVersion, VersionInfo};
 use super::key::Need;
+use super::view::View;
+use super::write::{Found, Write};
 use super::{Keystore, Version};
 use crate::crypto::{Cipher, HmacKey, MasterKey};
 use crate::kes_file::KesKey;

@@ -1,8 +1,14 @@
 //! Why an operation on the key store failed.
 
-use super::format::{MOST_DELETED, MOST_VERSIONS};
 use crate::hsm::HsmError;
 use crate::store::StoreError;
+
+/// One etcd request holds the old and the new record, which at this size fit even with RSA-4096.
+pub const MOST_VERSIONS: usize = 400;
+
+/// A name with this many deleted versions cannot be deleted again, so that creating and deleting
+/// ends with a key that is live and has room to rotate.
+pub const MOST_DELETED: usize = MOST_VERSIONS / 2;
 
 pub(super) type Result<T> = std::result::Result<T, KeyError>;
 

@@ -7,12 +7,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::access::{Found, MOST_RECORDS};
 use super::error::Result;
-use super::follow::View;
 use super::format::{Id, StoredVersion, path};
 use super::keyring::overlapped;
-use super::spares::Spare;
+use super::spare_changes::Spare;
+use super::view::View;
+use super::write::{Found, MOST_RECORDS};
 use super::{ChangedKeys, Keystore, Progress};
 use crate::Moment;
 

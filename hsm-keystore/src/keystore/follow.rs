@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::backup::absence_of;
 use super::error::{KeyError, Result};
-use super::format::{Authenticator, BackupNote, Header, Id, Position, Tip, path, peek};
+use super::format::{Authenticator, Header, Id, Position, Tip, path, peek};
 use super::seen::Mark;
+use super::view::View;
 use super::{Inner, lost_header};
 use crate::Moment;
 
@@ -16,20 +17,6 @@ const FEW_ENTRIES: u64 = 4;
 const MANY_ENTRIES: u64 = 100;
 /// The check costs a round trip, which not every write should wait for.
 const GAP_CHECK_INTERVAL: Duration = Duration::from_secs(5);
-
-/// The store as it was when this node last caught up with it.
-pub struct View {
-    pub auth: Arc<Authenticator>,
-    pub header: Header,
-    pub stored_header: Vec<u8>,
-    /// The last journal entry, or why the store counts as having gone back.
-    pub tip: std::result::Result<Tip, String>,
-    /// Whether it has gone back to a store key that this node saw replaced.
-    pub is_under_earlier_key: bool,
-    pub backup: Option<BackupNote>,
-    /// Rises whenever this process sees that the documents may have changed.
-    pub generation: u64,
-}
 
 /// What the latest catch-up with the store has shown.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,13 +34,6 @@ pub struct Follower {
     had_no_gap: Option<Moment>,
     /// When the latest catch-up began and how it ended, for those who were queueing for it.
     latest: Option<(Moment, Result<Arc<View>>)>,
-}
-
-impl View {
-    /// Refuses if the store has gone back.
-    pub fn tip(&self) -> Result<&Tip> {
-        self.tip.as_ref().map_err(|why| KeyError::WentBack(why.clone()))
-    }
 }
 
 impl Follower {

@@ -11,9 +11,10 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::Inner;
-use super::access::{Attempts, Found, MOST_RECORDS, Write};
+use super::access::Attempts;
 use super::error::{KeyError, Result};
-use super::follow::View;
+use super::view::View;
+use super::write::{Found, MOST_RECORDS, Write};
 
 /// A read that hangs holds up the next ones no longer than this.
 const READ_PATIENCE: Duration = Duration::from_millis(20);

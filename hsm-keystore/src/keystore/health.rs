@@ -304,7 +304,7 @@ impl Inner {
     fn record_store_check(
         &self,
         began: Moment,
-        view: &Result<Arc<super::follow::View>>,
+        view: &Result<Arc<super::view::View>>,
     ) -> Result<Duration> {
         let result = view.clone().and_then(|view| view.tip().map(|_| began.elapsed()));
         let mut health = self.health.lock();

@@ -8,8 +8,8 @@ use tokio::task::JoinHandle;
 
 use super::error::{KeyError, Result};
 use super::failover::{Checked, Checks, HsmPath, most_telling};
-use super::follow::View;
 use super::format::Id;
+use super::view::View;
 use super::{Inner, Keystore};
 use crate::Moment;
 use crate::hsm::HsmError;

@@ -5,10 +5,11 @@
 //! key, which it could open, is replaced in the same write. None of this needs its HSM, as long as
 //! the others have a copy of each version.
 
-use super::access::{Attempts, Write};
+use super::access::Attempts;
 use super::error::{KeyError, Result};
-use super::follow::View;
 use super::format::{Header, Id, MOST_HSMS, Wrapping};
+use super::view::View;
+use super::write::Write;
 use super::{Keystore, Progress, Rewrapped};
 use crate::hsm::Hsm;
 

@@ -11,11 +11,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::error::{KeyError, Result};
 use super::failover::{HsmPath, Ring, first_answer, refused};
-use super::follow::View;
 use super::format::{
     Authenticator, Blob, Header, Id, Protection, Recovery, StoredVersion, Wrapping,
 };
 use super::key::Version;
+use super::view::View;
 use crate::hsm::{Hsm, Wrapped};
 use crate::recovery::{RecoveryInfo, Sealer};
 

@@ -5,12 +5,10 @@
 
 use super::access::Attempts;
 use super::draft::{Draft, new_key};
-use super::error::{KeyError, Result};
-use super::follow::View;
-use super::format::{
-    Action, Edit, Id, KeyInfo, MOST_VERSIONS, Record, StoredVersion, VersionInfo, path,
-};
-use super::spares::SpareChanges;
+use super::error::{KeyError, MOST_VERSIONS, Result};
+use super::format::{Action, Edit, Id, KeyInfo, Record, StoredVersion, VersionInfo, path};
+use super::spare_changes::SpareChanges;
+use super::view::View;
 use super::{Keystore, Version};
 use crate::crypto::{Cipher, HmacKey};
 use crate::kes_file::KesKey;

@@ -11,10 +11,10 @@ use tokio::time::sleep;
 
 use super::cache::Flight;
 use super::error::{KeyError, Result};
-use super::follow::View;
 use super::format::Record;
 use super::key::{Key, Live, Need};
 use super::keyring::overlapped;
+use super::view::View;
 use super::{Inner, Keystore};
 
 const MOST_WARMED: usize = 10_000;
@@ -143,8 +143,8 @@ mod tests {
     use crate::crypto::Dialect::Kes;
     use crate::hsm::Wrapped;
     use crate::keystore::KeyError;
-    use crate::keystore::access::Write;
     use crate::keystore::rig::keystore;
+    use crate::keystore::write::Write;
     use crate::simulation::Hardware;
 
     #[tokio::test]

@@ -1,9 +1,10 @@
 //! Putting back single records and documents that are damaged or lost.
 
-use super::access::{Attempts, Write};
+use super::access::Attempts;
 use super::error::{KeyError, Result};
-use super::follow::View;
 use super::format::{Digest, Edit, Record, Subject, Tip};
+use super::view::View;
+use super::write::Write;
 use super::{Backup, Finding, Keystore};
 
 impl Keystore {

@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 
-use super::access::{Attempts, Found, MOST_RECORDS, Write};
+use super::access::Attempts;
 use super::error::{KeyError, Result};
-use super::follow::View;
 use super::format::Record;
 use super::keyring::{Protector, overlapped};
+use super::view::View;
+use super::write::{Found, MOST_RECORDS, Write};
 use super::{Keystore, Version};
 use crate::kes_file::KesKey;
 

@@ -40,6 +40,7 @@ mod rewrap;
 mod rig;
 mod seen;
 mod setup;
+mod spare_changes;
 mod spares;
 #[cfg(all(test, feature = "simulation"))]
 mod standby_tests;
@@ -48,6 +49,8 @@ mod survey;
 mod take_over;
 mod unseal;
 mod usage;
+mod view;
+mod write;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -107,7 +110,7 @@ struct Inner {
     copier: continuous::Copier,
     runtime: Handle,
     /// `None` until the HSM has given up the store key.
-    view: ArcSwapOption<follow::View>,
+    view: ArcSwapOption<view::View>,
     follower: Mutex<follow::Follower>,
     /// The last journal entry that the seen log is known to hold.
     remembered: Mutex<Option<format::Position>>,

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::Keystore;
-use super::access::MOST_RECORDS;
 use super::error::{KeyError, Result};
 use super::format::{Edit, KeyInfo, Position, Record, Subject, path};
+use super::write::MOST_RECORDS;
 
 const PAGE: usize = 1000;
 

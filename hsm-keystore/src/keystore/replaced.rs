@@ -1,9 +1,9 @@
 //! Records that were overwritten by a repair. One may hold the only copy of a version.
 
 use super::Inner;
-use super::access::Found;
 use super::error::{KeyError, Result};
 use super::format::{VersionInfo, path};
+use super::write::Found;
 use crate::store::Transaction;
 
 /// What each version's JSON begins with.

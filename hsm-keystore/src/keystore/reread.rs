@@ -11,9 +11,9 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::Inner;
-use super::access::MOST_RECORDS;
 use super::error::{KeyError, Result};
 use super::format::Id;
+use super::write::MOST_RECORDS;
 use crate::store::StoreError;
 
 /// Between reads, unless there are too many warm keys to get through in a [`ROUND`].

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use super::access::{Attempts, Write};
+use super::access::Attempts;
 use super::error::{KeyError, Result};
 use super::format::{Digest, Header, Id, path};
 use super::keyring::Keyring;
 use super::seen::{Mark, SeenLog};
 use super::setup::holds_anything;
+use super::write::Write;
 use super::{Backup, Keystore};
 use crate::hsm::Hsm;
 use crate::store::{MOST_BYTES, MOST_WRITES, Store, StoreSettings, Transaction};

@@ -8,11 +8,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::Keystore;
-use super::access::{Attempts, Found, MOST_RECORDS, Write};
+use super::access::Attempts;
 use super::error::{KeyError, Result};
-use super::follow::View;
 use super::format::{Action, Change, Edit, Id, Protection, Subject, path};
 use super::keyring::{Protector, overlapped};
+use super::view::View;
+use super::write::{Found, MOST_RECORDS, Write};
 use crate::recovery::{RecoveryInfo, Sealer};
 use crate::store::MOST_BYTES;
 

@@ -6,11 +6,12 @@
 
 use std::sync::Arc;
 
-use super::access::{Attempts, Write};
+use super::access::Attempts;
 use super::error::Result;
-use super::follow::View;
 use super::format::{Authenticator, Header, NEWEST_FORMAT, path, peek};
 use super::keyring::Protector;
+use super::view::View;
+use super::write::Write;
 use super::{Inner, Keystore, Progress, Rewrapped};
 
 impl Keystore {

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use super::access::{Attempts, Write};
+use super::access::Attempts;
 use super::edits::Edits;
 use super::error::{KeyError, Result};
 use super::format::{
     Authenticator, BackupNote, Digest, Edit, Header, Position, Subject, Tip, path,
 };
 use super::seen::Mark;
+use super::write::Write;
 use super::{Backup, Keystore};
 use crate::store::Transaction;
 

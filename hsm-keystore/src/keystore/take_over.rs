@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::access::{Attempts, Found};
+use super::access::Attempts;
 use super::draft::Draft;
-use super::error::{KeyError, Result};
-use super::follow::View;
-use super::format::{Heritage, MOST_VERSIONS, Record};
+use super::error::{KeyError, MOST_VERSIONS, Result};
+use super::format::{Heritage, Record};
+use super::view::View;
+use super::write::Found;
 use super::{Keystore, Moved, Version};
 use crate::crypto::{HmacKey, MasterKey};
 use crate::kes_file::KesKey;

@@ -13,9 +13,9 @@ use nix::time::{ClockId, clock_gettime};
 use parking_lot::Mutex;
 
 use super::Keystore;
-use super::error::Result;
-use super::follow::View;
-use super::format::{Id, MOST_VERSIONS, path};
+use super::error::{MOST_VERSIONS, Result};
+use super::format::{Id, path};
+use super::view::View;
 use crate::store::{MOST_BYTES, Transaction};
 
 /// How far the store may lag behind a version that stays in use, in seconds.

@@ -7,6 +7,8 @@ mod etcd;
 mod etcd_channel;
 mod place;
 mod scratch;
+#[cfg(feature = "simulation")]
+pub(crate) mod simulated;
 mod sqlite;
 
 use std::fmt;
@@ -95,7 +97,7 @@ enum Backend {
     Sqlite(sqlite::Sqlite),
     Etcd(etcd::Etcd),
     #[cfg(feature = "simulation")]
-    Simulated(crate::simulation::FakeStore),
+    Simulated(simulated::FakeStore),
 }
 
 /// The backends have the same methods. A trait would box each of their futures.
@@ -124,7 +126,7 @@ impl Store {
     pub async fn open(settings: &StoreSettings) -> Result<Self> {
         let backend = match settings {
             #[cfg(feature = "simulation")]
-            _ if let Some(fake) = crate::simulation::store(settings) => Backend::Simulated(fake),
+            _ if let Some(fake) = simulated::plugged_in(settings) => Backend::Simulated(fake),
             StoreSettings::Sqlite { path } => Backend::Sqlite(sqlite::Sqlite::new(path)),
             StoreSettings::Etcd(settings) => Backend::Etcd(etcd::Etcd::new(settings).await?),
         };

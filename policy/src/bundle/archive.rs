@@ -7,15 +7,9 @@ use flate2::bufread::GzDecoder;
 use flate2::{Compression, GzBuilder};
 use tar::{EntryType, Header};
 
-use super::{BundleError, Files};
-use crate::policy::MAX_POLICIES;
+use super::Files;
+use super::error::{BundleError, MAX_ARCHIVE_SIZE, MAX_ENTRIES, MAX_UNPACKED_SIZE};
 
-/// The largest bundle, in bytes.
-pub const MAX_ARCHIVE_SIZE: u64 = 4 << 20;
-/// The most bytes that a bundle may inflate to.
-pub const MAX_UNPACKED_SIZE: u64 = 32 << 20;
-/// The policies, and room for the other files and for folders.
-pub(super) const MAX_ENTRIES: usize = MAX_POLICIES + 16;
 /// What a tar header holds without extensions.
 const MAX_PATH_LENGTH: usize = 100;
 

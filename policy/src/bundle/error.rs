@@ -1,13 +1,19 @@
-//! Every reason to refuse a bundle.
+//! Every reason to refuse a bundle, and the limits among them.
 
 use std::{fmt, io};
 
-use super::archive::MAX_ENTRIES;
-use super::{MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE, Manifest};
+use crate::fault::PolicyError;
 use crate::identity::Digest;
-use crate::policy::PolicyError;
+use crate::policy::MAX_POLICIES;
 use crate::text::{Quoted, escaped};
 use crate::trust::{Role, SignatureFault};
+
+/// The largest bundle, in bytes.
+pub const MAX_ARCHIVE_SIZE: u64 = 4 << 20;
+/// The most bytes that a bundle may inflate to.
+pub const MAX_UNPACKED_SIZE: u64 = 32 << 20;
+/// The policies, and room for the other files and for folders.
+pub(super) const MAX_ENTRIES: usize = MAX_POLICIES + 16;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum BundleError {
@@ -37,7 +43,7 @@ pub enum BundleError {
     ForeignFile(String),
     #[error("{path} is malformed: {reason}")]
     Malformed { path: String, reason: String },
-    #[error("the bundle has format {0}, and this release reads {known}; upgrade kesbox", known = Manifest::FORMAT)]
+    #[error("the bundle has format {0}, which this release does not read; upgrade kesbox")]
     UnknownFormat(u32),
     #[error("the manifest's {field} {reason}")]
     Manifest { field: &'static str, reason: String },

@@ -8,7 +8,6 @@ use std::time::Duration;
 use globset::{Glob, GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Serialize};
 
-use super::Manifest;
 use crate::alternative::Alternative;
 use crate::text::{Quoted, is_valid_name};
 
@@ -104,12 +103,12 @@ impl Purge {
 }
 
 impl KeyRules {
-    pub(crate) fn of(manifest: &Manifest) -> Self {
+    pub(crate) fn new(rules: &BTreeSet<KeyRule>, purge: &BTreeSet<Purge>) -> Self {
         let compile = |rule: &KeyRule| {
             let glob = rule.glob().expect("a manifest is checked when it is parsed");
             (glob.compile_matcher(), rule.clone())
         };
-        Self { rules: manifest.keys.iter().map(compile).collect(), purge: manifest.purge.clone() }
+        Self { rules: rules.iter().map(compile).collect(), purge: purge.clone() }
     }
 
     pub(crate) fn matching(&self, name: &str) -> impl Iterator<Item = &KeyRule> {

@@ -15,9 +15,8 @@ mod verify;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-pub use archive::{MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE};
 pub use candidate::Candidate;
-pub use error::BundleError;
+pub use error::{BundleError, MAX_ARCHIVE_SIZE, MAX_UNPACKED_SIZE};
 pub(crate) use keys::KeyRules;
 pub use keys::{DeletedVersion, KeyRule, Period, Purge};
 pub use manifest::{Manifest, Unblock};

@@ -6,8 +6,8 @@ use std::marker::PhantomData;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::{KeyVersion, PublicKey, Role};
-use crate::text::{MAX_TEXT_LENGTH, Quoted, is_plain_text, is_valid_name};
+use super::{KeyVersion, PublicKey, Role, TrustError};
+use crate::text::{is_plain_text, is_valid_name};
 
 /// The largest trust file, in bytes.
 pub const MAX_TRUST_SIZE: u64 = 1 << 20;
@@ -33,32 +33,6 @@ pub struct Signer {
     pub holder: Option<String>,
     #[serde(deserialize_with = "without_repeats")]
     pub key_versions: BTreeMap<KeyVersion, PublicKey>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum TrustError {
-    #[error("{0}")]
-    Syntax(String),
-    #[error("a public key must be the base64 SubjectPublicKeyInfo of a sound Ed25519 or P-256 key")]
-    PublicKey,
-    #[error("{} is not a key version; write v1, v2 and so on", Quoted(.0))]
-    KeyVersion(String),
-    #[error("{} is not a role; the roles are primary and secondary", Quoted(.0))]
-    Role(String),
-    #[error("require_both cannot be false: one person alone must never change a policy")]
-    SingleControl,
-    #[error("signer {} must be named with A-Z a-z 0-9 _ - and end in -primary or -secondary", Quoted(.0))]
-    SignerName(String),
-    #[error("signer {} is listed twice; put all its key versions in one entry", Quoted(.0))]
-    RepeatedSigner(String),
-    #[error("holder {} must be one line of 1 to {MAX_TEXT_LENGTH} visible bytes", Quoted(.0))]
-    Holder(String),
-    #[error("{0} and {1} have the same public key, so one person could give both signatures")]
-    KeyInBothRoles(String, String),
-    #[error("{0} and {1} have the same holder, so one person could give both signatures")]
-    HolderInBothRoles(String, String),
-    #[error("min_key_versions names {}, which is neither a role nor a listed signer", Quoted(.0))]
-    UnknownMinimum(String),
 }
 
 impl Default for TrustFile {

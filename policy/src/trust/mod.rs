@@ -1,5 +1,6 @@
 //! Trust: whose signatures count, under which role and with which keys.
 
+mod error;
 mod file;
 mod key;
 
@@ -8,8 +9,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+pub use error::TrustError;
 pub(crate) use file::is_same_person;
-pub use file::{MAX_TRUST_SIZE, Signer, TrustError, TrustFile};
+pub use file::{MAX_TRUST_SIZE, Signer, TrustFile};
 pub use key::{KeyVersion, PublicKey, Signature};
 
 use crate::identity::Digest;

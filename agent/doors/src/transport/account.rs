@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use super::Connection;
-use super::admission::Holder;
+use super::ledger::Holder;
 
 /// The ledger hears only of whole steps, so that small requests never take its lock.
 const STEP: usize = 8 << 10;

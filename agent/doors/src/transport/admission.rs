@@ -3,12 +3,11 @@
 use std::net::IpAddr;
 
 use anyhow::Context;
-use kesbox_policy::Identity;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 
 use super::fair_limit::{FairLimit, Seat};
-use super::ledger::Ledger;
+use super::ledger::{Holder, Ledger};
 use super::room::Rooms;
 
 const HANDSHAKES: usize = 1024;
@@ -32,22 +31,6 @@ pub(crate) struct Admission {
     clients_bytes: Ledger,
     pub(super) rooms: Rooms,
     pub(crate) listings: Semaphore,
-}
-
-/// Whose share a connection counts towards. Strangers can make up any number of identities.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) enum Holder {
-    Client(Identity),
-    Stranger(IpAddr),
-}
-
-impl std::fmt::Display for Holder {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Client(identity) => identity.fmt(formatter),
-            Self::Stranger(address) => address.fmt(formatter),
-        }
-    }
 }
 
 impl Admission {

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use kesbox_node::gate::{Caller, Gate};
 use tokio::task::AbortHandle;
 
-use super::admission::{Admission, Holder};
+use super::admission::Admission;
+use super::ledger::Holder;
 use super::meter::Meter;
 use super::room::Room;
 

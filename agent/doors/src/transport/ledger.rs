@@ -4,12 +4,28 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use kesbox_policy::Identity;
 use parking_lot::Mutex;
 use tokio::task::{AbortHandle, Id};
 
-use super::admission::Holder;
+/// Whose share a connection counts towards. Strangers can make up any number of identities.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Holder {
+    Client(Identity),
+    Stranger(IpAddr),
+}
+
+impl std::fmt::Display for Holder {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Client(identity) => identity.fmt(formatter),
+            Self::Stranger(address) => address.fmt(formatter),
+        }
+    }
+}
 
 pub(super) struct Ledger {
     for_each: usize,

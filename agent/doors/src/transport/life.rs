@@ -17,9 +17,9 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::admission::Holder;
 use super::connection::{Connection, Core, LongBodies};
 use super::fair_limit::Seat;
+use super::ledger::Holder;
 use super::service::Service;
 use super::socket::{Socket, close_after_reply};
 use super::{account, http1, http2};

@@ -22,7 +22,7 @@ impl Pass<'_, op::IdentityBlock> {
         self.block_chosen(|rules| {
             let is_named = rules.knows(&identity)
                 || rules.blocks(&identity)
-                || self.node().renewals.user_of(&identity).is_some();
+                || self.node().seen_clients.user_of(&identity).is_some();
             // Without a bundle, the refusal that helps is that there are no blocks at all.
             if is_named || is_forced || rules.bundle().is_none() {
                 return Ok(identity);
@@ -59,7 +59,7 @@ impl Pass<'_, op::IdentityBlock> {
         let identity = choose(&rules)?;
         let blocking = async move { source.block(identity, &by).await };
         let policy = rules.policy_of(&identity);
-        let user = self.node().renewals.user_of(&identity);
+        let user = self.node().seen_clients.user_of(&identity);
         let user = user.and_then(|user| rules.issued_client(&user));
         Ok(Blocked {
             block: self.detach(turn.during(blocking)).await??,

@@ -1,6 +1,6 @@
 //! The busy operations. With a warm key they touch neither the store nor the HSM.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::Ref;
 
 use kesbox_keystore::crypto::{DATA_KEY, Dialect, OVERHEAD};
 use kesbox_keystore::{Key, KeyError, Keystore, Opener};
@@ -11,17 +11,6 @@ use super::Exchange;
 use super::pass::{Pass, op};
 use crate::failure::{Failure, Result};
 use crate::routes::route;
-
-/// The numbers of the key versions that a request used, for its reply and its audit record.
-#[derive(Default)]
-pub(super) struct UsedVersions {
-    /// The one that encrypted, or that opened a single ciphertext.
-    pub only: Cell<Option<u32>>,
-    /// Transit's label for the one that opened a single ciphertext.
-    label: Cell<Option<u32>>,
-    /// In a rewrap or a bulk decrypt, each that opened a ciphertext, in ascending order.
-    pub opened: RefCell<Vec<u32>>,
-}
 
 impl Exchange<'_> {
     /// For any door whose contexts are not KES's.

@@ -1,6 +1,6 @@
 //! One request, from its arrival to its audit record.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,7 +13,6 @@ use kesbox_keystore::{Moment, aside};
 use kesbox_policy::{Identity, Operation, Permit, Rates, Request, Rules};
 
 use super::Caller;
-use super::data_keys::UsedVersions;
 use crate::Node;
 use crate::failure::{Failure, Result};
 use crate::request_metrics::CoreMetrics;
@@ -52,6 +51,17 @@ pub struct Exchange<'a> {
     door: Cell<Option<&'static str>>,
     pub(super) dialect: Cell<Dialect>,
     pub(super) used: UsedVersions,
+}
+
+/// The numbers of the key versions that a request used, for its reply and its audit record.
+#[derive(Default)]
+pub(super) struct UsedVersions {
+    /// The one that encrypted, or that opened a single ciphertext.
+    pub only: Cell<Option<u32>>,
+    /// Transit's label for the one that opened a single ciphertext.
+    pub label: Cell<Option<u32>>,
+    /// In a rewrap or a bulk decrypt, each that opened a ciphertext, in ascending order.
+    pub opened: RefCell<Vec<u32>>,
 }
 
 impl Gate {

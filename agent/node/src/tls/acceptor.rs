@@ -26,8 +26,6 @@ use super::verifier::{ClientVerifier, REFUSAL};
 use super::{Term, certificate, client, key_pair, pem};
 
 pub const HTTP2: &[u8] = b"h2";
-/// How long before a certificate's end the warnings begin.
-pub const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 /// Timers stand still while the machine is suspended, and do not follow a clock that is set.
 const LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(15);

@@ -15,6 +15,7 @@ mod tickets;
 pub mod traditional_pem;
 mod verifier;
 
-pub use acceptor::{Acceptor, EXPIRY_WARNING, HTTP2, TlsSettings};
+pub use acceptor::{Acceptor, HTTP2, TlsSettings};
 pub use authorities::{Authorities, Distrust, DistrustKind};
+pub use term::EXPIRY_WARNING;
 pub(crate) use term::Term;

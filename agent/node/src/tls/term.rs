@@ -1,10 +1,13 @@
 //! When a client's certificate should have been renewed.
 
 use anyhow::Result;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use rustls::pki_types::CertificateDer;
 
-use super::{EXPIRY_WARNING, certificate};
+use super::certificate;
+
+/// How long before a certificate's end the warnings begin.
+pub const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Term {

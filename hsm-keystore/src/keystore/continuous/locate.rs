@@ -10,10 +10,10 @@ use super::listing::{Listing, mark_name, short};
 use super::{Cursor, Destination};
 use crate::Moment;
 use crate::keystore::Inner;
-use crate::keystore::access::Write;
 use crate::keystore::error::{KeyError, Result};
-use crate::keystore::follow::View;
 use crate::keystore::format::{Digest, Header, Id, StoredVersion, Tip, path};
+use crate::keystore::view::View;
+use crate::keystore::write::Write;
 
 impl Inner {
     /// Gives no cursor if no copy is kept. [`KeyError::Conflict`] asks for another call.

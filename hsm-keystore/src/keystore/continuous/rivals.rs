@@ -6,10 +6,10 @@
 use super::assemble::complete_journal;
 use crate::keystore::Backup;
 use crate::keystore::draft::new_key;
-use crate::keystore::error::Result;
-use crate::keystore::follow::View;
-use crate::keystore::format::{Action, Authenticator, Edit, MOST_VERSIONS, path};
+use crate::keystore::error::{MOST_VERSIONS, Result};
+use crate::keystore::format::{Action, Authenticator, Edit, path};
 use crate::keystore::keyring::Keyring;
+use crate::keystore::view::View;
 
 impl Backup {
     pub(in crate::keystore) async fn supersede_rivals(

@@ -12,8 +12,8 @@ use super::listing::{Segment, part_name, short};
 use crate::crypto::random;
 use crate::keystore::backup_file;
 use crate::keystore::error::{KeyError, Result};
-use crate::keystore::follow::View;
 use crate::keystore::format::{Authenticator, Header, Id, Position, path};
+use crate::keystore::view::View;
 use crate::store::{Entry, MOST_BYTES};
 
 /// Goes before the path of an entry that had not been committed yet.

@@ -13,12 +13,12 @@ use super::listing::Listing;
 use super::segment::Writer;
 use super::{ContinuousCopy, Destination, Stamp};
 use crate::crypto::{Cipher, Dialect};
-use crate::keystore::access::Write;
 use crate::keystore::draft::new_key;
 use crate::keystore::error::{KeyError, Result};
-use crate::keystore::follow::View;
 use crate::keystore::format::{Header, Id, Record};
 use crate::keystore::rig::{keystore, replace_store_key, restored};
+use crate::keystore::view::View;
+use crate::keystore::write::Write;
 use crate::keystore::{Backup, Keystore, Version};
 use crate::simulation::Hardware;
 

@@ -10,9 +10,10 @@ use tokio::time::timeout;
 use super::segment::Writer;
 use super::{Cursor, note};
 use crate::Moment;
-use crate::keystore::access::{Attempts, Write};
+use crate::keystore::access::Attempts;
 use crate::keystore::error::{KeyError, Result};
-use crate::keystore::follow::View;
+use crate::keystore::view::View;
+use crate::keystore::write::Write;
 use crate::keystore::{Inner, Keystore};
 use crate::store::Entry;
 

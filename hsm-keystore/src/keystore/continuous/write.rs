@@ -10,9 +10,9 @@ use super::assemble::gather;
 use super::listing::Listing;
 use super::segment::{DRAFT, Writer};
 use crate::keystore::Inner;
-use crate::keystore::access::{Found, MOST_RECORDS};
 use crate::keystore::error::{KeyError, Result};
 use crate::keystore::format::{Id, Position, Subject, path};
+use crate::keystore::write::{Found, MOST_RECORDS};
 use crate::store::Entry;
 
 /// etcd counts the whole rest of a range for every page, so pages should not be small.

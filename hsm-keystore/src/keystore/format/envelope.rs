@@ -5,13 +5,12 @@
 
 use std::sync::Arc;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use sha2::{Digest as _, Sha256};
 use zeroize::Zeroizing;
 
-use super::{Blob, Epoch, Header, Id, path};
+use super::{Blob, Digest, Epoch, Header, Id, path};
 use crate::crypto::{Cipher, Ciphertext, HmacKey, MasterKey};
 use crate::keystore::error::{KeyError, Result};
 
@@ -27,10 +26,6 @@ pub struct Authenticator {
     keys: Arc<[HmacKey]>,
     oldest_accepted: u32,
 }
-
-/// A SHA-256 hash.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Digest(#[serde(with = "hex")] pub [u8; 32]);
 
 impl Authenticator {
     pub fn for_new_store() -> Self {
@@ -183,12 +178,6 @@ impl Authenticator {
 /// Reads a value without checking its tag. It is for getting to the header and its store key.
 pub fn peek<T: DeserializeOwned>(path: &str, stored: &[u8]) -> Result<T> {
     parse(path, split(path, stored)?.2)
-}
-
-impl Digest {
-    pub fn of(bytes: &[u8]) -> Self {
-        Self(Sha256::digest(bytes).into())
-    }
 }
 
 const ALTERED: &str = "was altered, or belongs somewhere else";

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blob, Digest, Edit, Id, Protection, Record, path};
+use super::{Blob, Digest, Edit, Id, path};
 use crate::hsm::{Canary, Wrapped};
 use crate::recovery::RecoveryInfo;
 
@@ -127,21 +127,10 @@ impl Header {
         }
     }
 
-    /// Whether the present custodians can open the secret, and no earlier ones.
-    pub fn is_sealed(&self, secret: &Protection) -> bool {
-        let seal = secret.seal.as_ref();
-        self.recovery.iter().all(|key| seal.is_some_and(|seal| key.info.is_named_by(&seal.0)))
-    }
-
     /// Whether a backup under one of the two headers opens with all that opens one under the other.
     pub fn has_keys_of(&self, other: &Self) -> bool {
         let [own, others] = [self, other].map(|it| it.recovery.as_ref().map(|key| &key.info));
         own == others && self.wrapping_ids() == other.wrapping_ids()
-    }
-
-    /// Whether no version of the record needs a retired wrapping key.
-    pub fn can_unwrap(&self, record: &Record) -> bool {
-        record.versions.iter().all(|version| self.knows(version.secret.wrapping))
     }
 }
 

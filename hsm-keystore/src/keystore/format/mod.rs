@@ -14,14 +14,13 @@ use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
 
-pub use envelope::{Authenticator, Digest, NEWEST_FORMAT, peek};
+pub use envelope::{Authenticator, NEWEST_FORMAT, peek};
 pub use header::{Epoch, Header, MOST_HSMS, Recovery, StoredDocument, Wrapping};
 pub use heritage::Heritage;
 pub use journal::{BackupNote, Change, Position, Subject, Tip, header_named_by};
-pub use record::{
-    Deletion, KeyInfo, MOST_DELETED, MOST_VERSIONS, Protection, Record, StoredVersion, VersionInfo,
-};
+pub use record::{Deletion, KeyInfo, Protection, Record, StoredVersion, VersionInfo};
 
 pub mod path {
     use super::{Digest, Id};
@@ -91,6 +90,10 @@ pub mod path {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id(#[serde(with = "hex")] [u8; 16]);
 
+/// A SHA-256 hash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest(#[serde(with = "hex")] pub [u8; 32]);
+
 /// The latest change to a record or a document.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Edit {
@@ -129,6 +132,12 @@ impl Id {
     /// What ties a wrapped or sealed secret to this store, and to its purpose there.
     pub(super) fn binding(self, purpose: &str) -> Vec<u8> {
         format!("kesbox 1 store {self} {purpose}").into_bytes()
+    }
+}
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(Sha256::digest(bytes).into())
     }
 }
 

@@ -3,17 +3,10 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Authenticator, Blob, Digest, Edit, Heritage, Id, is_zero, path};
+use super::{Action, Authenticator, Blob, Digest, Edit, Header, Heritage, Id, is_zero, path};
 use crate::crypto::Cipher;
 use crate::hsm::Wrapped;
-use crate::keystore::error::{KeyError, Result};
-
-/// One etcd request holds the old and the new record, which at this size fit even with RSA-4096.
-pub const MOST_VERSIONS: usize = 400;
-
-/// A name with this many deleted versions cannot be deleted again, so that creating and deleting
-/// ends with a key that is live and has room to rotate.
-pub const MOST_DELETED: usize = MOST_VERSIONS / 2;
+use crate::keystore::error::{KeyError, MOST_DELETED, MOST_VERSIONS, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
@@ -311,6 +304,19 @@ impl Record {
                 (info.current, info.deleted) = (false, Some(deletion.clone()));
             }
         }
+    }
+}
+
+impl Header {
+    /// Whether the present custodians can open the secret, and no earlier ones.
+    pub fn is_sealed(&self, secret: &Protection) -> bool {
+        let seal = secret.seal.as_ref();
+        self.recovery.iter().all(|key| seal.is_some_and(|seal| key.info.is_named_by(&seal.0)))
+    }
+
+    /// Whether no version of the record needs a retired wrapping key.
+    pub fn can_unwrap(&self, record: &Record) -> bool {
+        record.versions.iter().all(|version| self.knows(version.secret.wrapping))
     }
 }
 
