@@ -24,7 +24,7 @@ pub const TABLE: Table<12> = Table {
 
 pub const LEGEND: &str = "\
 CPU is the server's, HSM worker included, for each request or, in bulk, for each key. \"× floor\" \
-is that over the floor's, which runs on HTTP/1.1 with 32 connections except beside handshakes. \
+is that over the floor's, which runs on HTTP/1.1 with 32 connections, or one beside a single stream, except beside handshakes. \
 \"Vault ×\" is Vault's over it. Busy is the share of its core that the server used. Peak \
 is resident memory, which counts the program's file in agent and worker alike; Anon leaves files out. \
 \"× other\" is CPU over that of the kesbox at --other.";

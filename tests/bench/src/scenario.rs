@@ -49,8 +49,10 @@ const HEAVY_HTTP2: Transport = Transport::Http2 { streams: 4 };
 const HEAVY_HTTP1: Transport = Transport::Http1 { connections: 4 };
 
 /// Small requests come first, so that their memory figures hold nothing left by large ones.
-pub const SCENARIOS: [Scenario; 16] = [
+pub const SCENARIOS: [Scenario; 18] = [
     Scenario::new("generate-h2", Work::Generate, BUSY_HTTP2),
+    Scenario::new("generate-h2-8", Work::Generate, Transport::Http2 { streams: 8 }),
+    Scenario::new("generate-h2-1", Work::Generate, Transport::Http2 { streams: 1 }),
     Scenario::new("decrypt-h2", Work::Decrypt, BUSY_HTTP2),
     Scenario::new("hmac-h2", Work::Hmac, BUSY_HTTP2),
     Scenario::new("generate-h1", Work::Generate, BUSY_HTTP1),
@@ -83,6 +85,9 @@ impl Scenario {
         match (self.work, self.transport) {
             (Work::EncryptLarge | Work::DecryptLarge, _) => None,
             (_, Transport::Handshakes { .. }) => Some(self),
+            (_, Transport::Http2 { streams: 1 }) => {
+                Some(Self::new(self.name, Work::Generate, Transport::Http1 { connections: 1 }))
+            }
             _ => Some(Self::new(self.name, Work::Generate, BUSY_HTTP1)),
         }
     }
