@@ -23,6 +23,11 @@ fn enrolment_takes_the_console_and_then_closes_for_good() {
     let mut site = Site::for_container(appliance.notice());
     let settings = site.pack_same_version();
     let enrol = || site.enrol_with(&settings, &["--trial-token"]);
+    let mut unaware = site.fleet.command(&["bundle", "sign", "--digest", &settings.digest]);
+    unaware.arg(&settings.file);
+    let refusal = site.fleet.primary.equip(unaware).run();
+    assert_contains(&refusal.stdout, "only one secondary signer");
+    assert_contains(&refusal.failure(), "--accept-risks");
     assert_contains(&enrol().fails(), "not signed");
     site.fleet.sign(&site.fleet.primary, &settings).succeeds();
     assert_contains(&enrol().fails(), "secondary");

@@ -209,11 +209,14 @@ fn a_new_volume_adopts_no_parent_and_a_trial_of_the_tpm_leaves_none() {
     machine
         .sh("systemd-cryptenroll now/luks --unlock-key-file=key --tpm2-device=auto --tpm2-pcrs=7");
     let first_releases = machine.open().unwrap();
-    let check = || machine.with_volume(|volume| volume.check_can_keep_only(&first_releases));
-    check().unwrap();
+    let check = |has_custodians| {
+        machine.with_volume(|volume| volume.check_can_keep_only(&first_releases, has_custodians))
+    };
+    assert_contains(&check(false).unwrap_err().to_string(), "no custodians");
+    check(true).unwrap();
 
     let prepare = |is_new| machine.with_volume(|volume| volume.prepare_creation(is_new));
     assert_ne!(prepare(true).unwrap(), prepare(true).unwrap());
     assert_contains(&prepare(true).unwrap_err().to_string(), "clear the TPM");
-    assert!(prepare(false).is_ok() && check().is_err() && machine.open().is_some());
+    assert!(prepare(false).is_ok() && check(true).is_err() && machine.open().is_some());
 }

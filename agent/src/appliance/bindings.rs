@@ -112,9 +112,19 @@ impl Volume<'_> {
         Ok(sealing_options(parent, Boot::Running))
     }
 
-    /// Fails if the TPM would refuse what [`Volume::keep_only`] has to do for this binding.
-    pub fn check_can_keep_only(&self, own: &Binding) -> Result<()> {
-        if own.can_be_withdrawn() { Ok(()) } else { self.evict(self.new_parent()?) }
+    /// Fails if the TPM would refuse what [`Volume::keep_only`] has to do for this binding, or if
+    /// that would add ways to lose the volume.
+    pub fn check_can_keep_only(&self, own: &Binding, has_custodians: bool) -> Result<()> {
+        if own.can_be_withdrawn() {
+            return Ok(());
+        }
+        ensure!(
+            has_custodians,
+            "under this image, new firmware in a card locks the disk, and there are no custodians \
+             to open it; once the previous image is back, apply settings that have `recovery`"
+        );
+        let trial = self.new_parent().and_then(|parent| self.evict(parent));
+        trial.context("the TPM cannot bind the disk to this image alone")
     }
 
     fn withdraw_all_but(&self, kept: Option<&Binding>) -> Result<()> {

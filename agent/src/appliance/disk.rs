@@ -51,9 +51,9 @@ pub fn shut_out_other_images() -> Result<()> {
 }
 
 /// For an image on trial, which can still give way if the TPM is full or has an owner's password.
-pub fn check_can_shut_out() -> Result<()> {
+pub fn check_can_shut_out(has_custodians: bool) -> Result<()> {
     let Some(own) = stored::read(OWN_BINDING.as_ref())? else { return Ok(()) };
-    volume().check_can_keep_only(&own).context("the TPM cannot bind the disk to this image alone")
+    volume().check_can_keep_only(&own, has_custodians)
 }
 
 /// Lets the image with this kernel open the state too, until one of the two shuts the other out.

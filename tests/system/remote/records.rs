@@ -59,6 +59,7 @@ fn only_operators_read_the_journal_and_the_audit_log() {
     site.notice = appliance.notice();
     assert_contains(&site.command(&["logs", "-u", "kesbox-control"]).succeeds(), "stays locked");
     assert_contains(&site.command(&["backup", "stolen"]).fails(), "is locked");
+    assert_contains(&site.command(&["status"]).fails(), "is locked");
 }
 
 #[test]
@@ -101,7 +102,10 @@ fn bundles_are_audited_and_a_damaged_log_takes_an_order() {
 
     site.wait_until_ready();
     let data_key = site.new_key("app");
+    site.command(&["status"]).succeeds();
     site.command(&["stop"]).succeeds();
+    assert_contains(&site.command(&["status", "--json"]).fails(), "does not serve keys");
+    let head = fs::read(appliance.path("state/agent/audit/changes.head")).unwrap();
     fs::remove_file(appliance.path("state/agent/audit/changes.head")).unwrap();
     assert_contains(&site.apply_settings().fails(), "cannot be audited");
     site.command(&["audit-export", "-o", "damaged.zst"]).fails();
@@ -111,6 +115,19 @@ fn bundles_are_audited_and_a_damaged_log_takes_an_order() {
     assert_eq!(site.records_of(&order)[1]["outcome"], "done");
     eventually("the agent serves again", || site.status()["agent"] == "ready");
     site.assert_decrypts("app", &data_key);
+
+    // The damaged log can still be had, and nothing else comes with it.
+    site.command(&["audit-files", "logs.tar"]).succeeds();
+    let unpacked = site.fleet.path("unpacked");
+    tar::Archive::new(fs::File::open(site.fleet.path("logs.tar")).unwrap())
+        .unpack(&unpacked)
+        .unwrap();
+    let mut folders = Vec::from_iter(fs::read_dir(&unpacked).unwrap().map(|it| it.unwrap().path()));
+    folders.sort();
+    let [_, old] = &folders[..] else { panic!("{folders:?}") };
+    fs::write(old.join("changes.head"), head).unwrap();
+    let shown = site.at_desk(&["audit", "show", "--changes", old.to_str().unwrap()]).succeeds();
+    assert_contains(&shown, "key-create");
 }
 
 #[test]

@@ -198,7 +198,7 @@ impl Site {
     }
 
     pub fn status(&self) -> Value {
-        serde_json::from_str(&self.command(&["status", "--json"]).succeeds()).unwrap()
+        serde_json::from_str(&self.command(&["status", "--json"]).run().stdout).unwrap()
     }
 
     #[track_caller]

@@ -92,7 +92,7 @@ impl Control {
             if let Some(fault) = self.view().disk_recovery_fault {
                 return Ok(Verdict::NotYet(fault));
             }
-            disk::check_can_shut_out()?;
+            disk::check_can_shut_out(self.enrolled()?.sheet.recovery.is_some())?;
             let change = Change::new(Action::UpdateConfirm).by(caller.identity);
             let record = Record::begin(change.with("image", version))?;
             let mut bless = Command::new("/usr/lib/systemd/systemd-bless-boot");

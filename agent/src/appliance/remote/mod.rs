@@ -3,6 +3,7 @@
 //! An operator alone may ask for what holds no secret and changes no key. Everything else is an
 //! [`order::Order`] that two people sign. Control decides, and a [`task`] does the work.
 
+mod audit_files;
 pub mod kes_keys;
 pub mod offer;
 pub mod order;
@@ -30,6 +31,8 @@ pub enum Operation {
     Logs { unit: Option<String>, since: Option<Timestamp>, lines: u32 },
     /// The export as data, and an [`Exported`](crate::audit::Exported).
     AuditExport(Option<Cursor>),
+    /// A tar archive as data, and nothing.
+    AuditFiles,
     /// A [`Report`].
     AuditKey,
     /// The backup as data, if there is one, and a [`Report`].

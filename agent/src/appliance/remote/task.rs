@@ -6,10 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use jiff::Timestamp;
 use kesbox_jobs::backup::{self, Destination};
 use kesbox_jobs::custodians::{self, Appointment};
 use kesbox_jobs::recover::Opened;
@@ -20,16 +19,16 @@ use kesbox_keystore::recovery::{Purpose, RecoveryInfo, RecoveryKey, Share};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::Reply;
 use super::kes_keys::Uploaded;
 use super::offer::KeyPlaces;
 use super::order::{Action, INPUT_LIMIT, Loss, Order};
 use super::report::{Report, Transcript};
+use super::{Reply, audit_files};
 use crate::appliance::channel::Channel;
 use crate::appliance::protocol::StoreSetup;
 use crate::appliance::settings::{self, CONFIG, Custodians};
 use crate::appliance::{AGENT_CONFIG, AGENT_STATE, SHARES};
-use crate::audit::{self, Change, ChangeLog, Cursor, Exported};
+use crate::audit::{self, Change, ChangeLog, Cursor};
 use crate::config::Config;
 
 const HEARTBEAT: Duration = Duration::from_secs(20);
@@ -50,6 +49,7 @@ pub(in crate::appliance) enum Task {
     KeyPlaces,
     Loss,
     AuditExport(Option<Cursor>),
+    AuditFiles,
     AuditKey,
     StoreCheck,
     Backup,
@@ -81,9 +81,9 @@ fn perform(control: &mut Channel) -> Result<()> {
         Task::KeyPlaces => answer(control, key_places),
         Task::Loss => answer(control, loss),
         Task::AuditExport(cursor) => {
-            let exported = export_audit_log(control, cursor)?;
-            control.send(&Reply::Done(exported))
+            stream(control, move |out| audit::export(AGENT_STATE.as_ref(), cursor.as_ref(), out))
         }
+        Task::AuditFiles => stream(control, |out| audit_files::pack(AGENT_STATE.as_ref(), out)),
         Task::AuditKey => answer(control, || Ok(report(audit_log::show_public_key))),
         Task::StoreCheck => answer(control, || Ok(report(store::check))),
         Task::Backup => send_backup(control),
@@ -157,14 +157,16 @@ fn loss() -> Result<Loss> {
     })
 }
 
-/// Streamed, as a log may be larger than the memory.
-fn export_audit_log(control: &mut Channel, cursor: Option<Cursor>) -> Result<Exported> {
+/// For a log, which may be larger than the memory.
+fn stream<T: Serialize + Send + 'static>(
+    control: &mut Channel,
+    write: impl FnOnce(&mut io::PipeWriter) -> Result<T> + Send + 'static,
+) -> Result<()> {
     let (reader, mut writer) = io::pipe()?;
-    let exporting =
-        thread::spawn(move || audit::export(AGENT_STATE.as_ref(), cursor.as_ref(), &mut writer));
+    let writing = thread::spawn(move || write(&mut writer));
     control.send(&Reply::<()>::Data)?;
     control.send_stream(reader)?;
-    exporting.join().expect("the export does not panic")
+    control.send(&Reply::Done(writing.join().expect("it does not panic")?))
 }
 
 fn send_backup(control: &mut Channel) -> Result<()> {
@@ -217,7 +219,7 @@ fn carry_out(
         Action::Mend => store::mend(session, Some(&backup_of(session, order, input)?), out),
         Action::Accept => store::accept(session, order.loss.as_ref().map(|loss| &*loss.code), out),
         Action::Upgrade => store::upgrade(session, out),
-        Action::NewAuditLog => set_audit_log_aside(out),
+        Action::NewAuditLog => audit_files::set_aside(AGENT_STATE.as_ref(), out),
         Action::ArchiveAuditLog => {
             audit_log::archive(session, order.archive.as_ref().context("it names no archive")?, out)
         }
@@ -237,13 +239,6 @@ fn backup_of(session: &Session, order: &Order, input: Zeroizing<Vec<u8>>) -> Res
     let gaps = backup.gaps.join("; ");
     ensure!(order.action == Action::Mend || gaps.is_empty(), "{gaps}; nothing has been changed");
     Ok(NamedBackup { backup, name: "the-uploaded-backup".into() })
-}
-
-fn set_audit_log_aside(out: &dyn Output) -> Result<()> {
-    let state = Path::new(AGENT_STATE);
-    let aside = state.join(format!("audit-until-{}", Timestamp::now().as_second()));
-    fs::rename(state.join("audit"), &aside).context("cannot move the audit log")?;
-    writeln!(out, "The old audit log is now {}.", aside.display())
 }
 
 fn session() -> Result<Session> {

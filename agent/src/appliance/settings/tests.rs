@@ -50,6 +50,32 @@ fn each_appliance_takes_its_own_files_over_the_shared_ones() {
 }
 
 #[test]
+fn a_lone_signer_and_a_lack_of_custodians_are_risks() {
+    let risks = |trust: &str, files: &[(&str, &str)]| {
+        risks_in(&pack(&folder(trust, files).unwrap(), &[]).unwrap()).unwrap().join("\n")
+    };
+    let lone = risks(&trust(), &[]);
+    for part in ["no custodians", "one primary signer", "one secondary signer"] {
+        assert!(lone.contains(part), "{lone}");
+    }
+
+    let [mut both, spares] = [(); 2].map(|()| Trust::parse(&trust()).unwrap().file().clone());
+    for mut spare in spares.trusted_signers {
+        spare.name.insert_str(0, "spare-");
+        both.trusted_signers.push(spare);
+    }
+    let [a, b] = [(); 2].map(|()| kesbox_keystore::recovery::Custodian::generate().1);
+    let sheet = format!("{}recovery: {{threshold: 2, custodians: [{a}, {b}]}}\n", sheet());
+    assert_eq!(risks(&Trust::new(both.clone()).unwrap().to_json(), &[(SHEET, &sheet)]), "");
+    both.min_key_versions.insert(format!("spare-{}", Fleet::PRIMARY), 2);
+    let withdrawn = risks(&Trust::new(both).unwrap().to_json(), &[(SHEET, &sheet)]);
+    assert!(
+        withdrawn.contains("one primary") && !withdrawn.contains("one secondary"),
+        "{withdrawn}"
+    );
+}
+
+#[test]
 fn secrets_travel_sealed_and_stay_when_left_out() {
     let (trust, key, other) = (trust(), SealingKey::generate(), SealingKey::generate());
     let with_pin = folder(&trust, &[("hsm/secrets/pin", "pin-5309"), ("old.crt", "")]).unwrap();

@@ -1,9 +1,9 @@
 //! `kesbox appliance status`
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::appliance::client::ApplianceArgs;
-use crate::appliance::protocol::{Change, SettingsStatus};
+use crate::appliance::protocol::{self, Change, Health, SettingsStatus};
 use crate::cli::output::{Format, date, print_json};
 use crate::files::MIB;
 
@@ -19,9 +19,13 @@ pub struct Status {
 impl Status {
     pub fn run(self) -> Result<()> {
         let status = self.appliance.connect()?.status()?;
-        if self.format.json {
-            return print_json(&status);
-        }
+        let trouble = trouble_in(&status).join(", and ");
+        if self.format.json { print_json(&status) } else { self.show(status) }?;
+        ensure!(trouble.is_empty(), "the appliance {trouble}");
+        Ok(())
+    }
+
+    fn show(&self, status: protocol::Status) -> Result<()> {
         let state = match (&status.locked, &status.settings) {
             (Some(reason), _) => format!("locked: {reason}"),
             (None, None) => "not enrolled".to_owned(),
@@ -53,4 +57,18 @@ impl Status {
             rows.into_iter().filter_map(|(label, value)| Some((label, value?))).collect();
         self.format.rows(&rows)
     }
+}
+
+/// One that waits to be enrolled has no key server yet, which is no fault.
+fn trouble_in(status: &protocol::Status) -> Vec<&'static str> {
+    let all = [
+        (status.locked.is_some(), "is locked"),
+        (
+            status.disk_recovery_fault.is_some() || status.disk_binding_fault.is_some(),
+            "has a fault",
+        ),
+        (!status.failed_units.is_empty(), "has failed units"),
+        (status.settings.is_some() && status.agent < Health::Ready, "does not serve keys"),
+    ];
+    all.into_iter().filter_map(|(holds, text)| holds.then_some(text)).collect()
 }

@@ -71,10 +71,10 @@ impl Destination {
     }
 }
 
-fn export_to_file(
+pub fn export_to_file<T>(
     path: &Path,
-    export: impl FnOnce(&mut dyn Write) -> Result<Exported>,
-) -> Result<Exported> {
+    export: impl FnOnce(&mut dyn Write) -> Result<T>,
+) -> Result<T> {
     ensure!(!path.exists(), "{} exists, and may be the only copy of its records", path.display());
     let failure = || format!("cannot write {}", path.display());
     let folder = files::folder_of(path);

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 pub use self::choice::parse_time;
-pub use self::export::Destination;
+pub use self::export::{Destination, export_to_file};
 pub use self::verify::read_public_keys;
 use crate::audit::Gap;
 use crate::cli::output::Inert;

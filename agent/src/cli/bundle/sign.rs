@@ -7,9 +7,10 @@ use anyhow::{Result, ensure};
 use kesbox_policy::{Digest, Manifest, Trust, UnverifiedBundle};
 
 use super::review::ReviewArgs;
+use crate::appliance::settings;
 use crate::bundles::{read_bundle, read_trust};
 use crate::cli::offer::OfferArgs;
-use crate::cli::output::{Stdout, print_line, print_raw};
+use crate::cli::output::{Inert, Stdout, print_line, print_raw};
 use crate::cli::signer::args::PinArgs;
 use crate::files::{self, Access};
 use crate::signing::{
@@ -88,7 +89,14 @@ impl Sign {
     /// Shows the review of policies, and every file of any other kind. Returns whether it is risky.
     fn show(&self, bundle: &UnverifiedBundle, trust: &Trust) -> Result<bool> {
         if bundle.manifest().kind != Manifest::POLICY {
-            return show_content(&mut Stdout, bundle, trust).map(|()| false);
+            let is_settings = bundle.manifest().kind == settings::KIND;
+            let risks =
+                if is_settings { settings::risks_in(bundle.candidate())? } else { Vec::new() };
+            show_content(&mut Stdout, bundle, trust)?;
+            for risk in &risks {
+                print_line(format_args!("\nTake a second look: {}", Inert(risk)))?;
+            }
+            return Ok(!risks.is_empty());
         }
         let review = self.review.require_pass(bundle, trust)?;
         print_line("")?;

@@ -51,6 +51,7 @@ impl Control {
                 return client.send(&Reply::Done(signed));
             }
             Operation::AuditExport(cursor) => Task::AuditExport(cursor),
+            Operation::AuditFiles => Task::AuditFiles,
             Operation::AuditKey => Task::AuditKey,
             Operation::StoreCheck => Task::StoreCheck,
             Operation::Loss => Task::Loss,

@@ -14,7 +14,7 @@ use crate::appliance::channel::Refusal;
 use crate::appliance::client::{Appliance, ApplianceArgs};
 use crate::appliance::protocol::Request;
 use crate::appliance::remote::{MOST_LOG_LINES, Operation, Report, receive_reply, task};
-use crate::cli::audit::{Destination, parse_time};
+use crate::cli::audit::{Destination, export_to_file, parse_time};
 use crate::cli::backup::require_new;
 use crate::cli::output::{Inert, print_line};
 use crate::files::{self, Access, MIB};
@@ -46,6 +46,14 @@ pub enum RemoteCommand {
     AuditExport {
         #[command(flatten)]
         destination: Destination,
+
+        #[command(flatten)]
+        appliance: ApplianceArgs,
+    },
+    /// Download the files of its audit logs, damaged or set aside, as a tar archive
+    AuditFiles {
+        /// Where to write the archive. An existing file is never replaced
+        file: PathBuf,
 
         #[command(flatten)]
         appliance: ApplianceArgs,
@@ -85,6 +93,12 @@ impl RemoteCommand {
                 let appliance = appliance.connect()?;
                 destination.save(|cursor, out| {
                     download(&appliance, Operation::AuditExport(cursor.copied()), out, u64::MAX)
+                })
+            }
+            Self::AuditFiles { file, appliance } => {
+                let appliance = appliance.connect()?;
+                export_to_file(&file, |out| {
+                    download(&appliance, Operation::AuditFiles, out, u64::MAX)
                 })
             }
             Self::AuditKey(appliance) => show(ask(&appliance.connect()?, Operation::AuditKey)?),
