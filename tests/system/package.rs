@@ -212,6 +212,7 @@ fn a_folder_with_a_pin_makes_a_worker_for_a_standby() {
         systemctl start kesbox-hsm-spare.socket
         standby='[{socket: /run/kesbox-hsm-spare.sock, key: "pkcs11:token=spare;object=wrap-1"}]'
         sed -i "s|^hsm:|&\n  standby: $standby|" /etc/kesbox/config.yaml
+        kesbox hsm add --config /etc/kesbox/config.yaml 2>&1 | grep -q 'runuser -u kesbox'
         runuser -u kesbox -- kesbox hsm add --config /etc/kesbox/config.yaml
         systemctl mask kesbox-hsm.socket"#;
     assert_contains(&system.shell(add).succeeds(), "Added hsm.standby[0]");

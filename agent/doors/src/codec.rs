@@ -84,6 +84,7 @@ pub fn status_of(failure: &Failure) -> StatusCode {
             | KeyError::TooManyDeleted
             | KeyError::HasDeletedVersions
             | KeyError::NeedsUpgrade(_)
+            | KeyError::PartlyPurged(..)
             | KeyError::Conflict,
         ) => StatusCode::CONFLICT,
         Failure::TooOften(..) | Failure::Busy(_) => StatusCode::TOO_MANY_REQUESTS,

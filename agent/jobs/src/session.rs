@@ -2,9 +2,10 @@
 //! apply a change.
 
 use std::cell::OnceCell;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use kesbox_audit::{Change, ChangeLog};
 use kesbox_base::files;
 use kesbox_keystore::hsm::Hsm;
@@ -12,6 +13,7 @@ use kesbox_keystore::{KeyError, Keystore};
 use kesbox_node::artifacts::copy_place;
 use kesbox_node::config::Config;
 use kesbox_node::hsms::start_hsm;
+use nix::unistd::{User, geteuid};
 use tokio::runtime::{Builder, Runtime};
 
 /// Each part starts when it is first needed, and only once. So a job that refuses early has
@@ -29,6 +31,7 @@ impl Session {
     pub fn new(config: &Path) -> Result<Self> {
         kesbox_keystore::secret::harden_process()?;
         let config = Config::load(config)?;
+        refuse_root_on(&config.state)?;
         let hsms = vec![OnceCell::new(); config.hsms.len()];
         let (keystore, next_hsm, changes) = Default::default();
         // A thread of its own keeps a connection to etcd alive between calls to `block_on`.
@@ -111,6 +114,18 @@ impl Drop for Session {
             );
         }
     }
+}
+
+/// The server could not write to the files that root would leave.
+fn refuse_root_on(state: &Path) -> Result<()> {
+    let owner = state.metadata().map_or(0, |folder| folder.uid());
+    ensure!(
+        owner == 0 || !geteuid().is_root(),
+        "{} is not root's, so run this as its owner: runuser -u {} -- kesbox …",
+        state.display(),
+        User::from_uid(owner.into())?.map_or_else(|| "OWNER".into(), |user| user.name)
+    );
+    Ok(())
 }
 
 fn once<T>(cell: &OnceCell<T>, start: impl FnOnce() -> Result<T>) -> Result<&T> {

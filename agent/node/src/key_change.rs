@@ -55,7 +55,10 @@ impl Node {
         let outcome = work(self.keystore.approved_by(approval.clone())).await;
         let Progress { logged, refusal, grounds, .. } =
             std::mem::take(&mut *approval.progress.lock());
-        let outcome = outcome.map_err(|error| refusal.unwrap_or(error.into()));
+        let outcome = outcome.map_err(|error| match (error, refusal) {
+            (KeyError::NotApproved, Some(refusal)) => refusal,
+            (error, _) => error.into(),
+        });
         if let Some(pending) = logged {
             pending.finish(&outcome).await;
         }

@@ -170,6 +170,11 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
             "some key versions are in no backup; run `kesbox backup`",
         ),
         (
+            matches!(&config.store, StoreSettings::Sqlite { path } if is_on_the_network(path)),
+            "the store is on a network file system, where two machines that share it can destroy \
+             it; use a local disk or etcd",
+        ),
+        (
             status.rewrapping,
             "a rewrap is unfinished, or a removal is; run `kesbox hsm rewrap` or `hsm remove` again",
         ),
@@ -183,6 +188,13 @@ fn keys(config: &Config) -> Result<Vec<Finding>> {
     }
     findings.extend(continuous_copy(&session)?);
     Ok(findings)
+}
+
+fn is_on_the_network(path: &Path) -> bool {
+    // NFS, and SMB under its two drivers, as statfs(2) lists them.
+    const KINDS: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
+    nix::sys::statfs::statfs(path)
+        .is_ok_and(|disk| KINDS.contains(&(disk.filesystem_type().0 as u32)))
 }
 
 fn continuous_copy(session: &Session) -> Result<Vec<Finding>> {

@@ -56,6 +56,11 @@ pub enum KeyError {
          `kesbox status` says why"
     )]
     NotCopied(#[source] Box<Self>),
+    #[error(
+        "only the first {0} versions were destroyed, up to version {1}; see `kesbox key versions`, \
+         and purge the rest"
+    )]
+    PartlyPurged(usize, u32, #[source] Box<Self>),
     /// A fault of the continuous copy or of its place.
     #[error("{0}")]
     Copy(String),

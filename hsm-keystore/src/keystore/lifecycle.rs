@@ -164,7 +164,17 @@ impl Keystore {
 
     /// Destroys versions, if each is still as [`Keystore::versions`] gave it: deleted, and not
     /// restored since. Many take several commits, since each goes together with its copies.
-    pub async fn purge(&self, name: &str, mut doomed: &[VersionInfo]) -> Result<()> {
+    pub async fn purge(&self, name: &str, doomed: &[VersionInfo]) -> Result<()> {
+        let mut left = doomed;
+        let outcome = self.purge_in_steps(name, &mut left).await;
+        outcome.map_err(|error| match &doomed[..doomed.len() - left.len()] {
+            [] => error,
+            gone @ [.., last] => KeyError::PartlyPurged(gone.len(), last.number, error.into()),
+        })
+    }
+
+    /// Takes from `doomed` what each commit has destroyed.
+    async fn purge_in_steps(&self, name: &str, doomed: &mut &[VersionInfo]) -> Result<()> {
         let mut attempts = Attempts::new();
         loop {
             let mut draft = self.draft(name).await?;
@@ -177,7 +187,7 @@ impl Keystore {
             self.inner.purge_set_aside(name, some).await?;
             match draft.commit().await? {
                 true if rest.is_empty() => return Ok(()),
-                true => (doomed, attempts) = (rest, Attempts::new()),
+                true => (*doomed, attempts) = (rest, Attempts::new()),
                 false => attempts.again()?,
             }
         }

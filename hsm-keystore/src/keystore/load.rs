@@ -167,6 +167,8 @@ mod tests {
             async |at: usize| keystore.decrypt("key", &sealed[at], b"", Kes, &mut vec![]).await;
         assert_eq!([open(2).await.unwrap().number, open(0).await.unwrap().number], [3, 1]);
         assert!(matches!(open(1).await, Err(KeyError::Damaged(_))));
+        let current = keystore.current_key("key").await.unwrap();
+        assert_eq!(current.seal(b"data", b"", Kes, &mut vec![]), 4);
         assert!(matches!(keystore.key("key").await, Err(KeyError::Damaged(_))));
     }
 }

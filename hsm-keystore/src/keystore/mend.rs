@@ -51,8 +51,18 @@ impl Keystore {
             {
                 return Ok(false);
             }
-            self.seal_afresh(&view, name, &mut record).await?;
             let seen = self.inner.seen.edits(&[Subject::Key(name.into())]).await?;
+            // The draft that would encrypt may have lost, and be an import that its author knows.
+            if backup.drafted.contains(name)
+                && record.ends_with_rivals()
+                && seen != [Some(record.edit)]
+            {
+                return Err(KeyError::Copy(format!(
+                    "the copy has rival drafts of key {name:?}, which only `kesbox store restore` \
+                     settles; restore it to an empty store"
+                )));
+            }
+            self.seal_afresh(&view, name, &mut record).await?;
             if seen != [Some(record.edit)] || backup.record(&view.auth, name)?.is_err() {
                 self.inner.set_aside(&found).await?;
             }

@@ -147,12 +147,12 @@ impl Keystore {
         self.with(name, Need::AllVersions, Arc::clone).await
     }
 
-    /// The key as the store has it now, whatever is left of the lease. Callers that come together
-    /// share one read.
+    /// For encrypting: the key as the store has it now, whatever is left of the lease. Callers
+    /// that come together share one read.
     pub async fn current_key(&self, name: &str) -> Result<Arc<Key>> {
         self.confirm().await?;
         self.inner.view()?.tip()?;
-        self.key(name).await
+        self.with(name, Need::CurrentVersion, Arc::clone).await
     }
 
     /// Appends the plaintext to `out`.

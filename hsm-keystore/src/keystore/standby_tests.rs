@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::format::path;
 use super::rig::{keystore, simulated_hsm};
-use super::{Approver, Keystore};
+use super::{Approver, KeyError, Keystore};
 use crate::hsm::Hsm;
 use crate::simulation::Hardware;
 
@@ -36,6 +36,31 @@ impl Approver for Overtaker {
         let is_last_moment = self.1.fetch_add(1, Relaxed) == 1;
         async move { !is_last_moment || self.0.restore("key", &[], None).await.is_ok() }.boxed()
     }
+}
+
+/// Consents so many times.
+struct Tiring(AtomicUsize);
+
+impl Approver for Tiring {
+    fn approves(&self, _: u64, _: bool) -> BoxFuture<'_, bool> {
+        async move { self.0.fetch_sub(1, Relaxed) > 0 }.boxed()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_purge_that_is_cut_short_says_what_it_has_destroyed() {
+    let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
+    let keystore = keystore(&hardware, &state).await;
+    let [_, standby] = attach(&keystore, &state);
+    keystore.add_hsm(&standby).await.unwrap();
+    for _ in 1..64 {
+        keystore.rotate("key", None).await.unwrap();
+    }
+    keystore.delete("key", None).await.unwrap();
+    let purger = keystore.approved_by(Arc::new(Tiring(2.into())));
+    let outcome = purger.purge("key", &keystore.versions("key").await.unwrap()).await;
+    assert!(matches!(outcome, Err(KeyError::PartlyPurged(58, 58, _))), "{outcome:?}");
+    assert_eq!(keystore.versions("key").await.unwrap()[0].number, 59);
 }
 
 #[tokio::test(start_paused = true)]

@@ -410,6 +410,25 @@ fn the_review_says_whenever_a_cas_reach_grows() {
 }
 
 #[test]
+fn the_review_says_when_a_name_may_let_in_someone_who_was_kept_out() {
+    let (site, root) = (Site::uninitialised(), ca("workloads"));
+    let (shop, host) = (policy("b", &root, &[SHOP]), policy("a", &root, &[HOST]));
+    let both = with(&site, json!({"shop": shop, "host": host}));
+    site.fleet.release(1, &site.node.root.identity, both.clone());
+    let review = |manifest: &Value, policies| {
+        let mut review = site.fleet.command(&["bundle", "review", "--store", &site.fleet.store]);
+        review.arg(&site.fleet.build(manifest, policies).file).succeeds()
+    };
+    let (fallback, forgotten, mut manifest) =
+        ("has a name (shop)", "gets in again", site.manifest(2));
+    let same = review(&manifest, both.clone());
+    assert!(!same.contains("has a name") && !same.contains(forgotten), "{same}");
+    assert_mentions(&review(&manifest, with(&site, json!({"shop": shop}))), &[fallback]);
+    manifest["resumes"] = json!("0f".repeat(16));
+    assert_mentions(&review(&manifest, both), &["second look", forgotten, SHOP]);
+}
+
+#[test]
 fn a_wrong_entry_is_refused_with_its_place_and_no_secret() {
     let (site, root) = (Site::uninitialised(), ca("workloads"));
     let sources = site.fleet.path("sources");

@@ -57,6 +57,20 @@ fn not_even_root_deletes_or_retires_a_protected_key() {
 }
 
 #[test]
+fn a_restore_does_not_change_a_protected_keys_hmacs() {
+    let (site, _) = Site::running();
+    let key = |words: &[&str]| site.node.cli(&[&["key"], words].concat());
+    for step in [&["rotate", "a"][..], &["retire", "a", "1"], &["rm", "b"], &["create", "b"]] {
+        key(step).succeeds();
+    }
+    sign(&site, 2, "keys", json!([{"match": "*", "protect": true}]));
+    for restore in [&["restore", "b"][..], &["restore", "b", "1"]] {
+        assert_mentions(&key(restore).fails(), &["bundle protects", "HMAC"]);
+    }
+    key(&["restore", "a"]).succeeds();
+}
+
+#[test]
 fn one_node_makes_up_for_missed_rotations_once() {
     let (mut site, _) = Site::running();
     let mut other = site.join();

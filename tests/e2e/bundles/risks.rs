@@ -163,6 +163,26 @@ fn it_says_when_the_nodes_served_another_bundle_than_the_one_compared_with() {
 }
 
 #[test]
+fn a_signer_is_not_shown_an_older_bundle_than_they_signed_without_a_word() {
+    let fleet = published();
+    let removal = changed(&fleet, json!({"minio.identities": [], "minio.labels": {}}));
+    let undoing = changed(&fleet, json!({"manifest.version": 3}));
+    let sign = |compared: &[&str]| {
+        let mut command = fleet.command(&["bundle", "sign", "--digest", &undoing.digest]);
+        command.arg(&undoing.file).args(compared);
+        fleet.primary.equip(command).run()
+    };
+    fleet.sign(&fleet.primary, &removal).succeeds();
+    let refusal = sign(&["--store", &fleet.store]);
+    assert_mentions(&refusal.stdout, &["The review passes", "You have signed version 2"]);
+    assert_mentions(&refusal.failure(), &["--accept-risks"]);
+
+    fleet.sign(&fleet.secondary, &removal).succeeds();
+    let honest = sign(&["--active", removal.file.to_str().unwrap()]).stdout;
+    assert!(honest.contains("All keys") && !honest.contains("You have signed"), "{honest}");
+}
+
+#[test]
 fn a_changed_rate_shows_in_the_terminal_and_on_the_page() {
     let fleet = published();
     let with =

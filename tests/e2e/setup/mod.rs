@@ -49,7 +49,9 @@ fn the_page_leads_to_a_node_that_serves_an_application_and_can_be_recovered() {
     site.follow(&add[0]);
     site.until_served("admin", "key info minio-default");
     assert_mentions(&site.as_client("minio", "key dek minio-default").failure(), &["prohibited"]);
-    add[1..].iter().for_each(|step| drop(site.follow(step)));
+    add[1..3].iter().for_each(|step| drop(site.follow(step)));
+    assert_mentions(&site.op("kesbox setup add early --as app").failure(), &["is not published"]);
+    site.follow(&add[3]);
     site.until_served("minio", "key dek minio-default");
     let key = site.as_client("minio", "key dek minio-default").success();
     let key: Value = serde_json::from_str(&key).unwrap();

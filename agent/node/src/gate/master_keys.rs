@@ -109,9 +109,20 @@ impl Pass<'_, op::KeyRestore> {
     pub async fn restore(self, versions: &[String]) -> Result<Described> {
         let chosen = self.chosen(versions, "deleted", is_deleted).await?;
         let (change, ids) = (change_to(Action::KeyRestore, &chosen), ids_of(&chosen));
+        // The HMAC key of a name's earlier key takes the place of the present one.
+        let displaced = match self.keys().await?.describe(self.name).await {
+            Err(KeyError::NotFound) => Vec::new(),
+            key => key?.displaced,
+        };
+        let is_chosen = |number: &u32| chosen.iter().any(|version| version.number == *number);
+        let condition: Condition =
+            match displaced.iter().any(|it| chosen.is_empty() || is_chosen(it)) {
+                true => self.unprotected(),
+                false => Box::new(always),
+            };
         let restore =
             async move |keys: Keystore, name: String, by| keys.restore(&name, &ids, by).await;
-        Ok(self.described(self.change(change, "restored", always, restore).await?))
+        Ok(self.described(self.change(change, "restored", condition, restore).await?))
     }
 }
 
@@ -246,7 +257,7 @@ impl<Op> Pass<'_, Op> {
         let name = self.name.to_owned();
         Box::new(move |rules| match rules.protects(&name) {
             true => Err(Failure::Forbidden(format!(
-                "the active bundle protects key '{name}' from delete and retire"
+                "the active bundle protects key '{name}' from delete, retire and a change of its HMAC key"
             ))),
             false => Ok(()),
         })

@@ -100,6 +100,27 @@ pub(super) fn access(sides: &Sides) -> Vec<AccessChange> {
     changes
 }
 
+/// A certificate gets no policy by its name while the rules name its key, or give its names
+/// different policies. So taking something away can be a gain, which only the certificate shows.
+pub(super) fn fallback(sides: &Sides) -> Option<String> {
+    let policy = |rules: &Rules, identity| rules.policy_of(identity).map(|it| it.name().to_owned());
+    let before = sides.before.identities();
+    let may_fall_back = |identity| {
+        let is_issued = sides.before.issued_client(identity).is_some();
+        !sides.after.knows(identity)
+            || (is_issued && policy(&sides.before, identity) != policy(&sides.after, identity))
+    };
+    let others = sides.after.policies().filter(|policy| !policy.issued().is_empty());
+    let others = Vec::from_iter(others.map(Policy::name));
+    (before.iter().any(may_fall_back) && !others.is_empty()).then(|| {
+        format!(
+            "a client that is taken out of a policy gets any other under whose `issued` its \
+             certificate has a name ({}); block it to be sure",
+            others.join(", ")
+        )
+    })
+}
+
 fn gained(old: (&Standing, &Rules), new: (&Standing, &Rules)) -> Vec<Access> {
     match (old.0, new.0) {
         (Standing::Root, _) => Vec::new(),

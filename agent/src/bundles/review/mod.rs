@@ -112,7 +112,7 @@ impl Review {
             policies: changes::policies(&sides),
             cases,
             traffic,
-            warnings: sides.after.warnings().collect(),
+            warnings: sides.after.warnings().chain(changes::fallback(&sides)).collect(),
         };
         Ok(Self { risks: risks::find(&review, &sides), ..review })
     }
@@ -120,6 +120,16 @@ impl Review {
     /// Whether a signer must accept its risks in so many words.
     pub fn is_risky(&self) -> bool {
         self.risks.iter().any(|risk| self.active.is_some() || !risk.kind.matters_only_as_a_change())
+    }
+
+    pub fn compared_version(&self) -> Option<u64> {
+        self.active.as_ref().map(|active| active.manifest.version)
+    }
+
+    /// The ID of a rebuilt store that the candidate lets serve.
+    fn newly_resumed(&self) -> Option<&String> {
+        let before = self.active.as_ref().and_then(|active| active.manifest.resumes.as_ref());
+        self.candidate.manifest.resumes.as_ref().filter(|id| Some(*id) != before)
     }
 
     fn verdict(&self) -> String {
@@ -212,9 +222,7 @@ impl Review {
         });
         let unblock = (self.unblock.iter())
             .map(|lifted| format!("Block {} of {} is lifted", lifted.block, lifted.who));
-        let was_resumed = self.active.as_ref().and_then(|active| active.manifest.resumes.as_ref());
-        let resumes = self.candidate.manifest.resumes.iter().filter(|id| Some(*id) != was_resumed);
-        let resumes = resumes.map(|id| {
+        let resumes = self.newly_resumed().map(|id| {
             format!(
                 "The store that was rebuilt from a copy as {id} resumes service. It lacks the \
                  blocks and deletes made since that copy, so leave out whoever has been blocked"

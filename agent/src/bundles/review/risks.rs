@@ -67,6 +67,7 @@ pub(super) fn find(review: &Review, sides: &Sides) -> Vec<Risk> {
             review.access.iter().filter_map(|change| all_keys(change, sides)).collect(),
         ),
         (Kind::TrustsIssuer, trusted_issuers(review, sides)),
+        (Kind::TrustsIssuer, Vec::from_iter(forgotten_blocks(review, sides))),
         (Kind::LabelMoved, moved_labels(sides)),
         (Kind::TrafficRefused, Vec::from_iter(refused_traffic(review))),
         (Kind::NewRoot, Vec::from_iter(new_root(review))),
@@ -126,6 +127,18 @@ fn trusted_issuers(review: &Review, sides: &Sides) -> Vec<String> {
         )
     };
     names.into_iter().map(text).collect()
+}
+
+/// No policy names such a client's key, so none can leave it out.
+fn forgotten_blocks(review: &Review, sides: &Sides) -> Option<String> {
+    let names =
+        BTreeSet::from_iter(sides.after.issued_clients().map(|client| client.name.as_str()));
+    review.newly_resumed().filter(|_| !names.is_empty())?;
+    Some(format!(
+        "A key of {} that was blocked after the copy was made gets in again. If there is one, \
+         resume without that client, block the key, and then put the client back",
+        named(&Vec::from_iter(names))
+    ))
 }
 
 /// A signer reads the label and skips the hash, so a known label vouches for whoever gets it.

@@ -14,7 +14,7 @@ use crate::cli::output::{Inert, Stdout, print_line, print_raw};
 use crate::cli::signer::args::PinArgs;
 use crate::files::{self, Access};
 use crate::signing::{
-    SignerFile, SigningRequest, has_both_signatures, show_content, show_signatures,
+    SignedBefore, SignerFile, SigningRequest, has_both_signatures, show_content, show_signatures,
 };
 
 #[derive(clap::Args)]
@@ -59,7 +59,8 @@ impl Sign {
         }
 
         let request = SigningRequest::new(&bundle, &trust, &signer)?;
-        let is_risky = self.show(&bundle, &trust)? && !self.accept_risks;
+        let signed_before = SignedBefore::read(&self.signer)?;
+        let is_risky = self.show(&bundle, &trust, &signed_before)? && !self.accept_risks;
         let key = format!("{name} {}", request.key_version());
         let is_confirmed = match (self.digest, is_risky) {
             (Some(_), _) => !is_risky,
@@ -78,6 +79,12 @@ impl Sign {
         ensure!(is_confirmed, "nothing was signed; {remedy}");
 
         let signed = request.sign(&*signer.open(|| self.pin.read())?)?;
+        // A signer file in a read-only place must not stop an urgent change.
+        if bundle.manifest().kind == Manifest::POLICY
+            && let Err(error) = signed_before.note(bundle.manifest())
+        {
+            eprintln!("Warning: later reviews will not know of this version: {error:#}");
+        }
         files::write(&self.bundle, &signed.to_archive(), Access::Everyone)?;
         print_line(format_args!("\nSigned {digest} as {key}."))?;
         match has_both_signatures(&signed, &trust) {
@@ -87,21 +94,40 @@ impl Sign {
     }
 
     /// Shows the review of policies, and every file of any other kind. Returns whether it is risky.
-    fn show(&self, bundle: &UnverifiedBundle, trust: &Trust) -> Result<bool> {
-        if bundle.manifest().kind != Manifest::POLICY {
-            let is_settings = bundle.manifest().kind == settings::KIND;
-            let risks =
-                if is_settings { settings::risks_in(bundle.candidate())? } else { Vec::new() };
+    fn show(
+        &self,
+        bundle: &UnverifiedBundle,
+        trust: &Trust,
+        signed: &SignedBefore,
+    ) -> Result<bool> {
+        let manifest = bundle.manifest();
+        if manifest.kind != Manifest::POLICY {
+            let is_settings = manifest.kind == settings::KIND;
+            let risks = is_settings.then(|| settings::risks_in(bundle.candidate())).transpose()?;
             show_content(&mut Stdout, bundle, trust)?;
-            for risk in &risks {
-                print_line(format_args!("\nTake a second look: {}", Inert(risk)))?;
-            }
-            return Ok(!risks.is_empty());
+            return warn_of(risks.unwrap_or_default());
         }
         let review = self.review.require_pass(bundle, trust)?;
         print_line("")?;
-        show_signatures(&mut Stdout, bundle, trust).map(|()| review.is_risky())
+        show_signatures(&mut Stdout, bundle, trust)?;
+        let skipped = review.compared_version().and_then(|compared| {
+            let version = signed.between(compared, manifest)?;
+            Some(format!(
+                "You have signed version {version}, but this review compares with {compared}. If \
+                 the nodes serve {version}, it hides whatever undoes that one; give the file from \
+                 `kesbox bundle download` as --active."
+            ))
+        });
+        Ok(warn_of(Vec::from_iter(skipped))? || review.is_risky())
     }
+}
+
+/// Returns whether there are any.
+fn warn_of(risks: Vec<String>) -> Result<bool> {
+    for risk in &risks {
+        print_line(format_args!("\nTake a second look: {}", Inert(risk)))?;
+    }
+    Ok(!risks.is_empty())
 }
 
 fn ask(question: &str) -> Result<String> {

@@ -3,9 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use kesbox_policy::Role;
 
-use super::{PUBLISH, build_bundle, say_how_to_sign};
+use super::{PUBLISH, artifacts_of, build_bundle, say_how_to_sign};
+use crate::bundles::read_bundle;
 use crate::cli::output::{print_line, print_rows};
+use crate::config::Config;
 use crate::setup::{Credential, Folder, NewClient, is_scaffolded};
 
 #[derive(clap::Args)]
@@ -43,6 +46,7 @@ impl Add {
     pub fn run(self, folder: &Folder) -> Result<()> {
         let path = folder.path().display();
         ensure!(is_scaffolded(folder)?, "{path} has no node; run `kesbox setup` first");
+        refuse_to_lose_signatures(folder)?;
         let client = NewClient {
             name: &self.name,
             template: &self.template,
@@ -67,4 +71,23 @@ impl Add {
         say_how_to_sign(folder, &digest)?;
         print_line(format_args!("\nThen put the signed bundle back, and run there:\n  {PUBLISH}"))
     }
+}
+
+/// The new bundle takes the file's place, and a signed change would wait for it unnoticed.
+fn refuse_to_lose_signatures(folder: &Folder) -> Result<()> {
+    let path = folder.file(Folder::BUNDLE);
+    let Some(bundle) = path.try_exists()?.then(|| read_bundle(&path)).transpose()? else {
+        return Ok(());
+    };
+    if Role::BOTH.iter().all(|&role| bundle.signature(role).is_none()) {
+        return Ok(());
+    }
+    let (manifest, config) = (bundle.manifest(), Config::load(&folder.file(Folder::CONFIG))?);
+    let published = artifacts_of(&config)?.published(&manifest.fleet)?;
+    ensure!(
+        published.is_some_and(|it| it.manifest().version >= manifest.version),
+        "{} has been signed and is not published; publish it or delete it first",
+        path.display()
+    );
+    Ok(())
 }

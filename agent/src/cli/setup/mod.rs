@@ -110,8 +110,7 @@ fn plan(folder: &Folder, answers: Answers) -> Result<Plan> {
 /// Returns whether the fleet has a published bundle. If not, it says what the signers have to do.
 fn publish_first_bundle(folder: &Folder, config: &Config) -> Result<bool> {
     let settings = config.bundles.as_ref().context("the configuration has lost `bundles`")?;
-    let store = settings.store.as_ref().context("the configuration has lost `bundles.store`")?;
-    let (artifacts, trust) = (BlockingArtifacts::open(store)?, read_trust(&settings.trust)?);
+    let (artifacts, trust) = (artifacts_of(config)?, read_trust(&settings.trust)?);
     if artifacts.published(&settings.fleet)?.is_some() {
         return Ok(true);
     }
@@ -129,6 +128,11 @@ fn publish_first_bundle(folder: &Folder, config: &Config) -> Result<bool> {
     ensure!(bundle.manifest().fleet == *fleet, "{} is not for fleet {fleet}", path.display());
     publish(&bundle, &trust, &artifacts)?;
     print_line(format_args!("Published {}.\n", bundle.digest())).map(|()| true)
+}
+
+fn artifacts_of(config: &Config) -> Result<BlockingArtifacts> {
+    let store = config.bundles.as_ref().and_then(|bundles| bundles.store.as_ref());
+    BlockingArtifacts::open(store.context("the configuration has lost `bundles.store`")?)
 }
 
 fn build_bundle(folder: &Folder) -> Result<Digest> {

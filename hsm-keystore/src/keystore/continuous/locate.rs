@@ -49,6 +49,12 @@ impl Inner {
             if !is_free {
                 return Err(not_there(place));
             }
+            // This may be a trial recovery, beside the store that still writes there.
+            if view.header.resumes.is_some() && !listing.segments.is_empty() {
+                return Err(KeyError::Copy(format!(
+                    "this store takes over the copy in {place} once a bundle `resumes` it"
+                )));
+            }
             self.require_drafts(&*destination, &listing).await?;
             let copy = Id::random();
             destination.put(&mark_name(copy), Vec::new()).await?;
