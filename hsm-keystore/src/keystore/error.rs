@@ -25,6 +25,8 @@ pub enum KeyError {
     NoHmacKey,
     #[error("key has no HMAC key with that key_version; leave it out to use the one in force")]
     NoSuchHmacKey,
+    #[error("that would change the key's HMAC key")]
+    ChangesHmacKey,
     #[error("key has no such deleted version")]
     NothingDeleted,
     #[error("key has reached the limit of {MOST_VERSIONS} versions, deleted ones included")]
@@ -57,7 +59,7 @@ pub enum KeyError {
     )]
     NotCopied(#[source] Box<Self>),
     #[error(
-        "only the first {0} versions were destroyed, up to version {1}; see `kesbox key versions`, \
+        "at least the first {0} versions were destroyed, up to version {1}; see `kesbox key versions`, \
          and purge the rest"
     )]
     PartlyPurged(usize, u32, #[source] Box<Self>),

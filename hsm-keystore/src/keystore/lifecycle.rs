@@ -141,10 +141,25 @@ impl Keystore {
     /// A fresh version encrypts afterwards if otherwise a superseded one would, or one of another
     /// key that had taken the name. Whoever made that key may know it.
     pub async fn restore(&self, name: &str, ids: &[Id], by: Option<String>) -> Result<KeyInfo> {
+        self.restore_keeping(false, name, ids, by).await
+    }
+
+    /// With `keeps_hmac`, it refuses to bring back an earlier key's HMAC key over the one in force.
+    pub async fn restore_keeping(
+        &self,
+        keeps_hmac: bool,
+        name: &str,
+        ids: &[Id],
+        by: Option<String>,
+    ) -> Result<KeyInfo> {
         let attempts = Attempts::new();
         loop {
             let mut draft = self.draft(name).await?;
+            let kept = if keeps_hmac { draft.hmac_key().await? } else { None };
             draft.record.restore(ids)?;
+            if kept.is_some() && draft.hmac_key().await? != kept {
+                return Err(KeyError::ChangesHmacKey);
+            }
             // Or one person could put a deleted key out of reach, by rotating its successor.
             let must_do_without =
                 draft.record.versions.len() >= MOST_VERSIONS && draft.record.current().is_some();

@@ -57,10 +57,10 @@ impl Keystore {
                 && record.ends_with_rivals()
                 && seen != [Some(record.edit)]
             {
-                return Err(KeyError::Copy(format!(
-                    "the copy has rival drafts of key {name:?}, which only `kesbox store restore` \
-                     settles; restore it to an empty store"
-                )));
+                tracing::warn!(
+                    "the copy has rival drafts of key {name:?}, which only a restore settles"
+                );
+                return Ok(false);
             }
             self.seal_afresh(&view, name, &mut record).await?;
             if seen != [Some(record.edit)] || backup.record(&view.auth, name)?.is_err() {

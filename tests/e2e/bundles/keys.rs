@@ -59,15 +59,20 @@ fn not_even_root_deletes_or_retires_a_protected_key() {
 #[test]
 fn a_restore_does_not_change_a_protected_keys_hmacs() {
     let (site, _) = Site::running();
-    let key = |words: &[&str]| site.node.cli(&[&["key"], words].concat());
-    for step in [&["rotate", "a"][..], &["retire", "a", "1"], &["rm", "b"], &["create", "b"]] {
-        key(step).succeeds();
+    let key =
+        |words: &str| site.node.cli(&Vec::from_iter(["key"].into_iter().chain(words.split(' '))));
+    let reused = |name| ["rm", "create"].map(|verb| format!("{verb} {name}"));
+    let rejoined = ["restore c 1", "retire c 2", "retire c 1"].map(str::to_owned);
+    let others = ["rotate a", "retire a 1", "create c"].map(str::to_owned);
+    for step in others.into_iter().chain(reused("b")).chain(reused("c")).chain(rejoined) {
+        key(&step).succeeds();
     }
     sign(&site, 2, "keys", json!([{"match": "*", "protect": true}]));
-    for restore in [&["restore", "b"][..], &["restore", "b", "1"]] {
+    for restore in ["restore b", "restore b 1", "restore c 2"] {
         assert_mentions(&key(restore).fails(), &["bundle protects", "HMAC"]);
     }
-    key(&["restore", "a"]).succeeds();
+    key("restore a").succeeds();
+    key("restore c 1").succeeds();
 }
 
 #[test]

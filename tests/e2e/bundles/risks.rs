@@ -176,6 +176,8 @@ fn a_signer_is_not_shown_an_older_bundle_than_they_signed_without_a_word() {
     let refusal = sign(&["--store", &fleet.store]);
     assert_mentions(&refusal.stdout, &["The review passes", "You have signed version 2"]);
     assert_mentions(&refusal.failure(), &["--accept-risks"]);
+    std::fs::remove_file(fleet.path("artifacts/fleets/prod")).unwrap();
+    assert_mentions(&sign(&["--store", &fleet.store]).stdout, &["You have signed version 2"]);
 
     fleet.sign(&fleet.secondary, &removal).succeeds();
     let honest = sign(&["--active", removal.file.to_str().unwrap()]).stdout;

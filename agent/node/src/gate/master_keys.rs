@@ -109,20 +109,15 @@ impl Pass<'_, op::KeyRestore> {
     pub async fn restore(self, versions: &[String]) -> Result<Described> {
         let chosen = self.chosen(versions, "deleted", is_deleted).await?;
         let (change, ids) = (change_to(Action::KeyRestore, &chosen), ids_of(&chosen));
-        // The HMAC key of a name's earlier key takes the place of the present one.
-        let displaced = match self.keys().await?.describe(self.name).await {
-            Err(KeyError::NotFound) => Vec::new(),
-            key => key?.displaced,
+        let is_protected = self.node().rules.load().protects(self.name);
+        let condition: Condition = if is_protected { Box::new(always) } else { self.unprotected() };
+        let restore = async move |keys: Keystore, name: String, by| {
+            keys.restore_keeping(is_protected, &name, &ids, by).await
         };
-        let is_chosen = |number: &u32| chosen.iter().any(|version| version.number == *number);
-        let condition: Condition =
-            match displaced.iter().any(|it| chosen.is_empty() || is_chosen(it)) {
-                true => self.unprotected(),
-                false => Box::new(always),
-            };
-        let restore =
-            async move |keys: Keystore, name: String, by| keys.restore(&name, &ids, by).await;
-        Ok(self.described(self.change(change, "restored", condition, restore).await?))
+        match self.change(change, "restored", condition, restore).await {
+            Err(Failure::Key(KeyError::ChangesHmacKey)) => Err(protected(self.name)),
+            restored => Ok(self.described(restored?)),
+        }
     }
 }
 
@@ -256,9 +251,7 @@ impl<Op> Pass<'_, Op> {
     fn unprotected(&self) -> Condition {
         let name = self.name.to_owned();
         Box::new(move |rules| match rules.protects(&name) {
-            true => Err(Failure::Forbidden(format!(
-                "the active bundle protects key '{name}' from delete, retire and a change of its HMAC key"
-            ))),
+            true => Err(protected(&name)),
             false => Ok(()),
         })
     }
@@ -266,6 +259,12 @@ impl<Op> Pass<'_, Op> {
     fn described(&self, key: KeyInfo) -> Described {
         Described { key, is_protected: self.node().rules.load().protects(self.name) }
     }
+}
+
+fn protected(name: &str) -> Failure {
+    Failure::Forbidden(format!(
+        "the active bundle protects key '{name}' from delete, retire and a change of its HMAC key"
+    ))
 }
 
 fn change_to(action: Action, versions: &[VersionInfo]) -> Change {

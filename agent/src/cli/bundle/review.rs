@@ -83,6 +83,10 @@ impl ReviewArgs {
         require_pass(&review).map(|()| review)
     }
 
+    pub fn has_store(&self) -> bool {
+        self.published.is_given()
+    }
+
     fn review(&self, candidate: &Candidate, active: Option<Active>) -> Result<Review> {
         let evidence = Evidence {
             active,

@@ -110,10 +110,12 @@ impl Sign {
         let review = self.review.require_pass(bundle, trust)?;
         print_line("")?;
         show_signatures(&mut Stdout, bundle, trust)?;
-        let skipped = review.compared_version().and_then(|compared| {
+        // A store that has been emptied hides as much as one that has been put back.
+        let compared = review.compared_version().or(self.review.has_store().then_some(0));
+        let skipped = compared.and_then(|compared| {
             let version = signed.between(compared, manifest)?;
             Some(format!(
-                "You have signed version {version}, but this review compares with {compared}. If \
+                "You have signed version {version}, but this review does not compare with it. If \
                  the nodes serve {version}, it hides whatever undoes that one; give the file from \
                  `kesbox bundle download` as --active."
             ))

@@ -49,13 +49,15 @@ impl Inner {
             if !is_free {
                 return Err(not_there(place));
             }
-            // This may be a trial recovery, beside the store that still writes there.
-            if view.header.resumes.is_some() && !listing.segments.is_empty() {
+            let has_rivals = self.require_drafts(&*destination, &listing).await?;
+            // This may be a trial recovery, beside the store that still writes there. But that
+            // would have settled its rival drafts, and the version that superseded them needs a copy.
+            if view.header.resumes.is_some() && !listing.segments.is_empty() && !has_rivals {
                 return Err(KeyError::Copy(format!(
-                    "this store takes over the copy in {place} once a bundle `resumes` it"
+                    "this store takes over the copy in {place} once a bundle `resumes` it; until \
+                     then, only an empty place will do for `backup.to`"
                 )));
             }
-            self.require_drafts(&*destination, &listing).await?;
             let copy = Id::random();
             destination.put(&mark_name(copy), Vec::new()).await?;
             self.name_copy(&view, Some(copy)).await?;
@@ -124,14 +126,16 @@ impl Inner {
 
     /// Before a place is taken over. The last versions of the store that wrote there may have
     /// encrypted, though the copy has them only as drafts and its journal does not show them.
+    /// Returns whether some of them are rivals.
     pub(super) async fn require_drafts(
         &self,
         destination: &dyn Destination,
         listing: &Listing,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         if listing.segments.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
+        let mut has_rivals = false;
         let auth = self.view()?.auth.accepting_from(0);
         let held = gather(destination, listing, &auth).await?.settle(&auth)?;
         for name in &held.drafted {
@@ -139,11 +143,13 @@ impl Inner {
             let is_own = |wanted: &StoredVersion| {
                 own.iter().flat_map(|own| &own.versions).any(|it| it.info.id == wanted.info.id)
             };
-            if !held.record(&auth, name)??.iter().flat_map(|draft| &draft.versions).all(is_own) {
+            let Some(draft) = held.record(&auth, name)?? else { continue };
+            if !draft.versions.iter().all(is_own) {
                 return Err(newer_than_store(destination.place()));
             }
+            has_rivals |= draft.ends_with_rivals();
         }
-        Ok(())
+        Ok(has_rivals)
     }
 
     /// Such a service cannot start, or cannot read the copy, until this store has been recovered.

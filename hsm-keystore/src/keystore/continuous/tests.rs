@@ -230,24 +230,29 @@ async fn a_mend_does_not_choose_between_rival_drafts() {
     let copy = opened(&shelf, &keystore).await.unwrap();
     hardware.store.tamper(|entries| drop(entries.insert("key/live/key".into(), vec![1])));
     let finding = keystore.survey().await.unwrap().findings.remove(0);
-    let refusal = keystore.mend(&finding, Some(&copy), &[]).await.unwrap_err();
-    assert!(refusal.to_string().contains("rival drafts"), "{refusal}");
+    assert!(!keystore.mend(&finding, Some(&copy), &[]).await.unwrap());
 }
 
 #[tokio::test]
-async fn a_rebuilt_store_leaves_the_copy_alone_until_it_is_resumed() {
-    let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
-    let (keystore, shelf) = with_a_copy(&hardware, &state).await;
-    let (backup, files) = (opened(&shelf, &keystore).await.unwrap(), shelf.files.lock().clone());
-    let hsm = keystore.inner.keyring.paths()[0].hsm.clone();
-    backup.start_afresh(vec![hsm], true).await.unwrap();
-    let heirs_state = TempDir::new().unwrap();
-    let heir = restored(&backup, &heirs_state).await;
-    heir.set_copy(Some(shelf.clone()));
-    assert!(heir.begin_copy().await.unwrap_err().to_string().contains("`resumes`"));
-    assert_eq!(*shelf.files.lock(), files);
-    heir.resume(&backup.awaits().unwrap().unwrap()).await.unwrap();
-    heir.create("new", None).await.unwrap();
+async fn a_rebuilt_store_leaves_the_copy_alone_until_it_is_resumed_or_has_a_version_to_add() {
+    for rivals in [0, 2] {
+        let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
+        let (keystore, shelf) = with_a_copy(&hardware, &state).await;
+        for _ in 0..rivals {
+            draft_a_rotation(&keystore).await;
+        }
+        let (backup, files) =
+            (opened(&shelf, &keystore).await.unwrap(), shelf.files.lock().clone());
+        let hsm = keystore.inner.keyring.paths()[0].hsm.clone();
+        backup.start_afresh(vec![hsm], true).await.unwrap();
+        let heirs_state = TempDir::new().unwrap();
+        let heir = restored(&backup, &heirs_state).await;
+        heir.set_copy(Some(shelf.clone()));
+        assert_eq!(heir.begin_copy().await.is_ok(), rivals > 0);
+        assert_eq!(*shelf.files.lock() == files, rivals == 0);
+        heir.resume(&backup.awaits().unwrap().unwrap()).await.unwrap();
+        heir.create("new", None).await.unwrap();
+    }
 }
 
 #[tokio::test]

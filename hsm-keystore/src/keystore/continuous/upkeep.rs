@@ -47,7 +47,7 @@ impl Keystore {
         inner.refuse_dependence(destination, is_free).await?;
         if copy.is_none_or(|copy| !listing.is_place_of(&copy.to_string())) {
             is_free.then_some(()).ok_or_else(|| not_there(destination.place()))?;
-            return inner.require_drafts(destination, &listing).await.map(|()| false);
+            return inner.require_drafts(destination, &listing).await.map(|_| false);
         }
         let Some(base) = listing.base() else { return Ok(false) };
         let damage = inner.read_back(destination, &listing, base, &mut Proven::new()).await?;
