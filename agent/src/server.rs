@@ -17,6 +17,7 @@ use crate::config::Overrides;
 /// Serves until SIGTERM or SIGINT. `on_listening` is told the address once requests are answered.
 pub fn run(config: &Path, flags: Overrides, on_listening: impl FnOnce(SocketAddr)) -> Result<()> {
     kesbox_keystore::secret::harden_process().context("cannot turn off core dumps")?;
+    kesbox_base::scheduling::set_may_interrupt(false);
     let _console = Console::install()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(config, flags, on_listening));

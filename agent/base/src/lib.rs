@@ -3,4 +3,5 @@
 pub mod console;
 pub mod files;
 pub mod inert;
+pub mod scheduling;
 pub mod time;

@@ -1,6 +1,7 @@
 //! How `tests/fuzz` reaches the private decoders. Each gives back what it read, encoded again.
 
-use futures_util::FutureExt;
+use std::io::Read;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,6 +22,8 @@ pub fn reply(frame: &[u8]) -> Option<Vec<u8>> {
 }
 
 fn message<T: Serialize + DeserializeOwned>(mut frame: &[u8]) -> Option<Vec<u8>> {
-    let (id, message) = protocol::read::<T>(&mut frame).now_or_never()?.ok()?;
+    let mut inbox = protocol::Inbox::new();
+    frame.read(inbox.room()).and_then(|count| inbox.filled(count)).ok()?;
+    let (id, message) = inbox.take::<T>().ok()??;
     Some(protocol::frame(id, &message).to_vec())
 }

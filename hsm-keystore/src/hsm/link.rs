@@ -11,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::sync::{OnceCell, mpsc, oneshot};
@@ -19,7 +20,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use super::error::Fault;
-use super::protocol::{self, Bytes, Reply, Request};
+use super::protocol::{self, Bytes, Inbox, Reply, Request};
 use super::{HsmError, Worker, worker};
 
 /// A worker this young is believed about a missing key, which paces their replacement.
@@ -151,21 +152,34 @@ impl Link {
     async fn pump(
         self: Arc<Self>,
         mut socket: UnixStream,
-        frames: mpsc::UnboundedReceiver<Bytes>,
+        mut frames: mpsc::UnboundedReceiver<Bytes>,
         child: Option<Child>,
     ) {
         let (mut reader, mut writer) = socket.split();
         let deliver_replies = async {
+            let mut inbox = Inbox::new();
             loop {
-                let (id, reply) = protocol::read(&mut reader).await?;
-                if let Some(caller) = self.waiting.lock().remove(&id) {
-                    let _ = caller.send(reply);
+                let count = reader.read(inbox.room()).await?;
+                inbox.filled(count)?;
+                while let Some((id, reply)) = inbox.take()? {
+                    if let Some(caller) = self.waiting.lock().remove(&id) {
+                        let _ = caller.send(reply);
+                    }
                 }
             }
         };
+        let send_requests = async {
+            let mut due = Vec::new();
+            while frames.recv_many(&mut due, usize::MAX).await > 0 {
+                let together = Vec::from_iter(due.iter().map(|frame| &frame[..])).concat();
+                due.clear();
+                writer.write_all(&Bytes::new(together)).await?;
+            }
+            Ok(())
+        };
         let end: io::Result<()> = tokio::select! {
             end = deliver_replies => end,
-            end = protocol::write_all(&mut writer, frames) => end,
+            end = send_requests => end,
             () = self.closed.cancelled() => Ok(()),
         };
         if let Err(error) = end {

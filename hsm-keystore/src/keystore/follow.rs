@@ -94,12 +94,17 @@ impl Inner {
         let (tip, mut auth) = (view.tip()?, view.auth.clone());
         while *remembered != Some(tip.position) {
             let mark = self.seen.mark().await?;
-            match self.entries_after(&auth, mark.position).await? {
-                Some(entries) if entries.is_empty() => *remembered = Some(tip.position),
-                Some(entries) => {
-                    self.seen.advance(mark, &entries).await?;
+            let entries = match tip.entry.previous == Some(mark.position.digest) {
+                true => Some(vec![tip.clone()]),
+                false => self.entries_after(&auth, mark.position).await?,
+            };
+            match entries.as_deref() {
+                Some([]) => *remembered = Some(tip.position),
+                Some(entries @ [.., last]) => {
+                    let has_advanced = self.seen.advance(mark, entries).await?;
+                    let reached = if has_advanced { last.position } else { mark.position };
                     // Not chasing a busy writer: what came after `tip` is for the next call.
-                    if mark.position.number >= tip.position.number {
+                    if reached.number >= tip.position.number {
                         *remembered = Some(tip.position);
                     }
                 }

@@ -111,12 +111,12 @@ impl SeenLog {
         }
     }
 
-    /// Adds the entries that follow `from`, unless another process has moved the mark meanwhile.
-    pub async fn advance(&self, from: Mark, entries: &[Tip]) -> Result<()> {
+    /// Adds the entries that follow `from`. Returns false if another process has moved the mark.
+    pub async fn advance(&self, from: Mark, entries: &[Tip]) -> Result<bool> {
         let position = entries.last().map_or(from.position, |last| last.position);
         let changes = entries.iter().flat_map(|tip| &tip.entry.changes);
         let edits = changes.map(|change| (path_of(&change.subject), Some(json(&change.edit))));
-        self.write(Some(from), Mark { position, ..from }, edits.collect()).await.map(drop)
+        self.write(Some(from), Mark { position, ..from }, edits.collect()).await
     }
 
     /// This node's `backup.to` when it last found that continuous copy, or first looked for it.

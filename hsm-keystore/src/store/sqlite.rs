@@ -202,8 +202,10 @@ fn in_transaction<T>(
         polls < LOCK_POLLS
     }))?;
     if matches!(behavior, TransactionBehavior::Immediate) {
-        // A commit is the removal of the journal, which only EXTRA makes durable.
-        db.execute_batch("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = ON;")?;
+        // A commit empties the journal, which FULL makes durable. Removing it takes half as long again.
+        db.execute_batch(
+            "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;",
+        )?;
     }
     let transaction = db.transaction_with_behavior(behavior)?;
     let result = work(&transaction)?;

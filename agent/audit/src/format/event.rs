@@ -52,13 +52,37 @@ pub fn write_line(out: &mut Vec<u8>, time: Timestamp, event: &str, body: &impl S
     out.push(b'\n');
 }
 
+/// Events that are yet to be compressed.
+#[derive(Clone, Default)]
+pub struct Lines {
+    pub text: Vec<u8>,
+    span: Span,
+}
+
+impl Lines {
+    pub fn of(time: Timestamp, event: &str, body: &impl Serialize) -> Result<Self> {
+        let mut text = Vec::new();
+        write_line(&mut text, time, event, body);
+        ensure!(text.len() <= SIZE_LIMIT / 2, "a record of {} bytes is too large", text.len());
+        Ok(Self { text, span: Span::one(time.as_microsecond()) })
+    }
+
+    pub fn append(&mut self, more: &Self) {
+        self.text.extend_from_slice(&more.text);
+        self.span.merge(more.span);
+    }
+
+    pub fn compress(&self) -> Result<Payload> {
+        Ok(Payload {
+            frames: zstd::bulk::compress(&self.text, COMPRESSION_LEVEL)?,
+            span: self.span,
+        })
+    }
+}
+
 /// One event, compressed.
 pub fn pack(time: Timestamp, event: &str, body: &impl Serialize) -> Result<Payload> {
-    let mut line = Vec::new();
-    write_line(&mut line, time, event, body);
-    ensure!(line.len() <= SIZE_LIMIT / 2, "a record of {} bytes is too large", line.len());
-    let frames = zstd::bulk::compress(&line, COMPRESSION_LEVEL)?;
-    Ok(Payload { frames, span: Span::one(time.as_microsecond()) })
+    Lines::of(time, event, body)?.compress()
 }
 
 /// Appends JSON in which no character can steer a terminal or reorder the text around it.

@@ -14,10 +14,11 @@ use tokio::sync::oneshot;
 
 use super::appender::Appender;
 use crate::change::{Change, Subject};
-use crate::format::batch::{Kind, Payload};
+use crate::format::Chain;
+use crate::format::batch::Kind;
+use crate::format::event::Lines;
 use crate::format::folder::Folder;
 use crate::format::tail::start_log_if_absent;
-use crate::format::{Chain, event};
 use kesbox_base::files::MIB;
 
 pub(crate) const SEGMENT_SIZE: u64 = 4 * MIB;
@@ -112,9 +113,9 @@ impl ChangeLog {
 
     fn submit(&self, event: &str, body: &impl Serialize) -> Result<Written> {
         let (reply, written) = oneshot::channel();
-        let payload = event::pack(Timestamp::now(), event, body)?;
+        let line = Lines::of(Timestamp::now(), event, body)?;
         let job = Job {
-            payload,
+            line,
             is_outcome: event == "outcome",
             reply,
             _counted: Arc::downgrade(&self.jobs),
@@ -193,7 +194,7 @@ enum Outcome {
 type Written = oneshot::Receiver<Result<(), String>>;
 
 struct Job {
-    payload: Payload,
+    line: Lines,
     is_outcome: bool,
     reply: oneshot::Sender<Result<(), String>>,
     _counted: Weak<()>,
@@ -202,31 +203,32 @@ struct Job {
 /// Runs until every handle is gone.
 fn write_jobs(appender: &Appender, queue: &mpsc::Receiver<Job>) {
     // No change begins while writes fail, so these are at most the ones that were in flight.
-    let mut owed = Payload::default();
+    let mut owed = Lines::default();
     loop {
-        let patience = if owed.frames.is_empty() { Duration::MAX } else { RETRY };
+        let patience = if owed.text.is_empty() { Duration::MAX } else { RETRY };
         let first = match queue.recv_timeout(patience) {
             Err(RecvTimeoutError::Disconnected) => return,
             first => first.ok(),
         };
-        let mut batch = Payload { frames: owed.frames.clone(), span: owed.span };
+        let mut batch = owed.clone();
         let mut jobs = Vec::new();
         for job in first.into_iter().chain(queue.try_iter()) {
-            batch.append(&job.payload.frames, job.payload.span);
+            batch.append(&job.line);
             jobs.push(job);
-            if batch.frames.len() >= BATCH_SIZE {
+            if batch.text.len() >= BATCH_SIZE {
                 break;
             }
         }
-        let result = appender.append(Kind::Records, &batch, SEGMENT_SIZE);
+        let result =
+            batch.compress().and_then(|it| appender.append(Kind::Records, &it, SEGMENT_SIZE));
         let result = result.map(drop).map_err(|error| format!("{error:#}"));
         if result.is_ok() {
-            owed = Payload::default();
+            owed = Lines::default();
         }
         for job in jobs {
             if let (Err(error), true) = (&result, job.is_outcome) {
                 tracing::error!("the outcome of a change is not in the audit log yet: {error}");
-                owed.append(&job.payload.frames, job.payload.span);
+                owed.append(&job.line);
             }
             let _ = job.reply.send(result.clone());
         }

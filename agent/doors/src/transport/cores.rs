@@ -78,6 +78,7 @@ impl CoreThread {
 }
 
 fn run<S: Service>(core: Core, mut queue: mpsc::Receiver<Arrival>, connections: TaskTracker) {
+    kesbox_base::scheduling::set_may_interrupt(true);
     let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default());
     runtime.expect("descriptors are reserved for the runtimes").block_on(async {
         let core = Rc::new(core);

@@ -23,6 +23,7 @@ impl Args {
     pub fn run(self) -> anyhow::Result<()> {
         let Self { module, pin_file, state_dir, listen } = self;
         let paths = WorkerPaths { module, pin_file, state_dir };
+        kesbox_base::scheduling::set_may_interrupt(false);
         match listen {
             Some(socket) => worker_listener::run(&socket, &paths),
             None => match worker::run(paths)? {},

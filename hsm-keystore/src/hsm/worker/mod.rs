@@ -10,19 +10,23 @@ mod service;
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream as StdUnixStream;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::UnixStream;
-use tokio::sync::{Semaphore, mpsc};
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use self::service::Service;
-use super::{HsmSettings, protocol};
+use super::HsmSettings;
+use super::protocol::{self, Inbox};
 
 /// How long calls in flight get to finish. SoftHSM rewrites its token file during a login, and
 /// the outcome of a login must be recorded.
@@ -44,48 +48,57 @@ pub fn run(paths: WorkerPaths) -> io::Result<Infallible> {
     crate::secret::harden_process()?;
     nix::sys::prctl::set_name(c"kesbox-hsm")?;
     let socket = take_socket()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(serve(socket, Service::new(paths)))?;
+    let pool = Builder::new_current_thread().enable_time().build()?;
+    let (service, calls) =
+        (Arc::new(Service::new(paths)), Arc::new(Semaphore::new(MAX_CALLS as usize)));
+    let Err(_) = answer_calls(&socket, &pool, &service, &calls);
+    // The agent learns at once that no more answers will come.
+    let _ = socket.shutdown(Shutdown::Both);
+    let _ = pool.block_on(async { timeout(EXIT_GRACE, leave_tidily(service, &calls)).await });
     exit::now()
 }
 
 /// Moves the socket out of reach of libraries that prompt on standard input or log to standard
 /// output, which systemd also connects to it.
-fn take_socket() -> io::Result<StdUnixStream> {
-    let socket = StdUnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+fn take_socket() -> io::Result<UnixStream> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.local_addr().map_err(|_| {
         io::Error::other("standard input is not a Unix socket; kesbox or systemd starts the worker")
     })?;
     nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
     nix::unistd::dup2_stdout(io::stderr())?;
-    socket.set_nonblocking(true)?;
+    socket.set_nonblocking(false)?;
     Ok(socket)
 }
 
-async fn serve(socket: StdUnixStream, service: Service) -> io::Result<()> {
-    let (mut reader, mut writer) = UnixStream::from_std(socket)?.into_split();
-    let (replies, frames) = mpsc::unbounded_channel();
-    let service = Arc::new(service);
-    let calls = Arc::new(Semaphore::new(MAX_CALLS as usize));
-    let dispatch = async {
-        while let Ok((id, request)) = protocol::read(&mut reader).await {
-            let Ok(call) = Arc::clone(&calls).try_acquire_owned() else { break };
-            let (service, replies) = (Arc::clone(&service), replies.clone());
-            spawn_blocking(move || {
-                let reply = service.answer(request);
+/// Each call has a thread of `pool`, which also sends its reply.
+fn answer_calls(
+    mut socket: &UnixStream,
+    pool: &Runtime,
+    service: &Arc<Service>,
+    calls: &Arc<Semaphore>,
+) -> io::Result<Infallible> {
+    let (mut inbox, replies) = (Inbox::new(), Arc::new(Mutex::new(socket.try_clone()?)));
+    loop {
+        match socket.read(inbox.room()) {
+            // A vendor's library may have signals of its own.
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            count => inbox.filled(count?)?,
+        }
+        while let Some((id, request)) = inbox.take()? {
+            let call = Arc::clone(calls).try_acquire_owned().map_err(io::Error::other)?;
+            let (service, replies) = (Arc::clone(service), Arc::clone(&replies));
+            pool.spawn_blocking(move || {
+                let reply = protocol::frame(id, &service.answer(request));
                 drop((service, call));
-                let _ = replies.send(protocol::frame(id, &reply));
+                // If the agent has gone, reading fails too.
+                let _ = replies.lock().write_all(&reply);
             });
         }
-    };
-    tokio::select! {
-        () = dispatch => {}
-        _ = protocol::write_all(&mut writer, frames) => {}
     }
-    let leave_tidily = async {
-        let _idle = calls.acquire_many(MAX_CALLS).await;
-        let _ = spawn_blocking(|| Arc::into_inner(service).map(Service::finalize)).await;
-    };
-    let _ = tokio::time::timeout(EXIT_GRACE, leave_tidily).await;
-    Ok(())
+}
+
+async fn leave_tidily(service: Arc<Service>, calls: &Semaphore) {
+    let _idle = calls.acquire_many(MAX_CALLS).await;
+    let _ = spawn_blocking(|| Arc::into_inner(service).map(Service::finalize)).await;
 }
