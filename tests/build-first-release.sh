@@ -15,9 +15,11 @@ build=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 git archive "$commit" | tar -x -C "$work"
+cp .cargo/config.toml "$work/.cargo/"
 cd "$work"
 
-# The libraries are shared with the tests' own build: naming a test target selects the same features.
+# The libraries are shared with the tests' own build: it has the same flags, and naming a test
+# target selects the same features.
 # Cargo keeps what a workspace wrapper built under other names, so today's crates are left alone.
 export CARGO_BUILD_BUILD_DIR=$build CARGO_TARGET_DIR=$work/target RUSTC_WORKSPACE_WRAPPER=/usr/bin/env
 # A shared library is the exception: its name is fixed, so the old one would pass for today's.

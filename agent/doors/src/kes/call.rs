@@ -31,7 +31,7 @@ impl Call<'_> {
     /// A body over the route's limit gets the same reply as a malformed one, as in KES.
     pub(super) async fn read_body(&mut self) -> Result<Bytes> {
         let limit = route(self.operation).max_body;
-        self.body.read(self.head, limit).await.map_err(|error| match error {
+        self.body.read(limit).await.map_err(|error| match error {
             BodyError::BrokenOff => ApiError::BAD_BODY.into(),
             BodyError::TooLong => {
                 ApiError::BAD_BODY.because(format!("it is over the limit of {limit} bytes")).into()
@@ -42,7 +42,7 @@ impl Call<'_> {
     /// Reads a missing body as `{}`, but not a streamed one that turns out empty: that is what
     /// KES's SDK sends when it fails over, having lost the real one.
     pub(super) async fn read_optional_body(&mut self) -> Result<Bytes> {
-        if self.body.is_declared_empty(self.head) {
+        if self.body.is_declared_empty() {
             return Ok(Bytes::from_static(b"{}"));
         }
         self.read_body().await

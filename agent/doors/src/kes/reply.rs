@@ -1,8 +1,11 @@
 //! Successful replies. JSON is compact and ends in a newline, as KES's does.
 
+use std::array::from_fn;
+use std::sync::LazyLock;
+
 use axum::body::Body;
 use axum::response::Response;
-use http::{HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::wire::{KEY_VERSION_HEADER, OPENED_VERSIONS_HEADER};
 use crate::codec::push_base64;
@@ -12,9 +15,25 @@ pub(super) fn empty() -> Response {
     Response::new(Body::empty())
 }
 
+/// For the busy routes. Most keys have few versions, and copying their headers spares hashing them.
+pub(super) fn of_version(json: Vec<u8>, version: Option<u32>) -> Response {
+    static HEADERS: LazyLock<[HeaderMap; 10]> = LazyLock::new(|| from_fn(|it| headers(it as u32)));
+    let Some(version) = version else { return typed(JSON, json) };
+    let mut response = Response::new(json.into());
+    *response.headers_mut() =
+        HEADERS.get(version as usize).map_or_else(|| headers(version), Clone::clone);
+    response
+}
+
+fn headers(version: u32) -> HeaderMap {
+    let mut response = typed(JSON, Body::empty());
+    name_version(&mut response, version);
+    response.into_parts().0.headers
+}
+
 pub(super) fn name_version(response: &mut Response, version: u32) {
     const NAME: HeaderName = HeaderName::from_static(KEY_VERSION_HEADER);
-    // Most keys have few versions, whose numbers then need no allocation.
+    // Static text has no count of references, over which the cores would contend.
     let digit = "0123456789".get(version as usize..=version as usize);
     response
         .headers_mut()

@@ -105,7 +105,7 @@ async fn handle(
     let allowed = exchange.allow().await?;
     refuse_headers(head)?;
     let json = match codec::room_for_reply(route.operation()) {
-        0 => read_body(head, body).await?,
+        0 => read_body(body).await?,
         // These routes take no fields, and a long body would take room a second time.
         room => {
             body.skip(head).await;
@@ -145,9 +145,9 @@ async fn handle(
     }
 }
 
-async fn read_body(head: &Parts, body: &mut RequestBody) -> Result<Bytes> {
+async fn read_body(body: &mut RequestBody) -> Result<Bytes> {
     let limit = routes::route(Operation::KeyDecrypt).max_body;
-    body.read(head, limit).await.map_err(|error| match error {
+    body.read(limit).await.map_err(|error| match error {
         BodyError::BrokenOff => Error::from("failed to parse JSON input: it was broken off"),
         BodyError::TooLong => Error::Door(
             StatusCode::PAYLOAD_TOO_LARGE,

@@ -25,6 +25,7 @@ const SKIP_PAUSE: Duration = Duration::from_millis(300);
 pub(crate) struct RequestBody {
     connection: Rc<Connection>,
     source: Source,
+    declared_length: Option<usize>,
     held: Held,
     /// For the body, and then for the reply.
     pub(super) room: Option<Box<Room>>,
@@ -47,14 +48,15 @@ pub(crate) enum BodyError {
 struct Counted<'a>(&'a Cell<usize>, usize);
 
 impl RequestBody {
-    pub(super) fn new(connection: &Rc<Connection>, source: Source) -> Self {
-        Self { connection: connection.clone(), source, held: connection.meter.hold(0), room: None }
+    pub(super) fn new(connection: &Rc<Connection>, head: &Parts, source: Source) -> Self {
+        let (declared_length, held) = (source.declared_length(head), connection.meter.hold(0));
+        Self { connection: connection.clone(), source, declared_length, held, room: None }
     }
 
     /// Whether the client said that there is no body, as opposed to streaming an empty one.
-    pub(crate) fn is_declared_empty(&self, head: &Parts) -> bool {
+    pub(crate) fn is_declared_empty(&self) -> bool {
         // h2 shows a stream as ended only once its last frame, even an empty one, is read.
-        self.has_ended() || self.declared_length(head) == Some(0)
+        self.has_ended() || self.declared_length == Some(0)
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -76,9 +78,8 @@ impl RequestBody {
         }
     }
 
-    pub(crate) async fn read(&mut self, head: &Parts, limit: usize) -> Result<Bytes, BodyError> {
-        let declared = self.declared_length(head);
-        let outcome = self.read_up_to(limit, declared).await;
+    pub(crate) async fn read(&mut self, limit: usize) -> Result<Bytes, BodyError> {
+        let outcome = self.read_up_to(limit).await;
         self.source = if outcome.is_ok() { Source::Finished } else { Source::Abandoned };
         outcome
     }
@@ -91,17 +92,13 @@ impl RequestBody {
         }
         // Reading would invite the body of a client that has asked whether to send it.
         let is_worth_it = !head.headers.contains_key(EXPECT)
-            && self.declared_length(head).is_none_or(|length| length <= SKIP_BYTES);
+            && self.declared_length.is_none_or(|length| length <= SKIP_BYTES);
         let is_skipped = is_worth_it && aside(|| self.source.skip()).await.is_some();
         self.source = if is_skipped { Source::Finished } else { Source::Abandoned };
     }
 
-    async fn read_up_to(
-        &mut self,
-        limit: usize,
-        declared: Option<usize>,
-    ) -> Result<Bytes, BodyError> {
-        match declared {
+    async fn read_up_to(&mut self, limit: usize) -> Result<Bytes, BodyError> {
+        match self.declared_length {
             Some(length) if length > limit => return Err(BodyError::TooLong),
             Some(length @ LONG..) => {
                 return aside(|| self.read_long(BytesMut::new(), length)).await;
@@ -174,17 +171,17 @@ impl RequestBody {
         self.held.set(body.capacity());
         Ok(())
     }
+}
 
+impl Source {
     fn declared_length(&self, head: &Parts) -> Option<usize> {
-        let length = match &self.source {
-            Source::Http1(body) => body.size_hint().exact()?,
+        let length = match self {
+            Self::Http1(body) => body.size_hint().exact()?,
             _ => head.headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()?,
         };
         Some(usize::try_from(length).unwrap_or(usize::MAX))
     }
-}
 
-impl Source {
     async fn next(&mut self) -> Result<Option<Bytes>, BodyError> {
         match self {
             Self::Http1(body) => {

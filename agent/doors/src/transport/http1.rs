@@ -20,7 +20,7 @@ use super::meter::{Meter, Unsent};
 use super::room::Room;
 use super::service::Service;
 use super::socket::{Socket, close_after_reply};
-use super::{Connection, HEADER_LIMIT, RequestBody, repoll};
+use super::{Connection, HEADER_LIMIT, RequestBody};
 
 /// hyper keeps its buffer while the connection is open, and would let it grow to 400 KiB.
 const BUFFER: usize = 64 << 10;
@@ -33,7 +33,7 @@ pub(super) async fn serve<S: Service>(
     let connection = &connection;
     let service = service_fn(|request: http::Request<_>| {
         let (head, body) = request.into_parts();
-        let mut body = RequestBody::new(connection, Source::Http1(body));
+        let mut body = RequestBody::new(connection, &head, Source::Http1(body));
         async move {
             let mut response = S::respond(connection, &head, &mut body).await;
             body.skip(&head).await;
@@ -45,9 +45,6 @@ pub(super) async fn serve<S: Service>(
                 meter: connection.meter.clone(),
                 room: body.room.take(),
             });
-            // The core first answers all that it has read, and then sends the replies in a row.
-            // A client on this machine is woken once for them, at a fifth of a request's cost.
-            tokio::task::yield_now().await;
             Ok::<_, Infallible>(response)
         }
     });
@@ -62,7 +59,7 @@ pub(super) async fn serve<S: Service>(
         let mut http = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
         tokio::select! {
             biased;
-            outcome = repoll::eagerly(http.as_mut()) => {
+            outcome = http.as_mut() => {
                 if let Some(status) = outcome.err().and_then(|error| refusal(&error)) {
                     S::record_unreadable(connection, status).await;
                 }

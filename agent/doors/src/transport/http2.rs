@@ -110,7 +110,7 @@ fn exchange<S: Service>(
     mut reply: SendResponse<Unsent>,
 ) -> impl Future<Output = Option<()>> {
     let (head, body) = request.into_parts();
-    let mut body = RequestBody::new(connection, Source::Http2(body));
+    let mut body = RequestBody::new(connection, &head, Source::Http2(body));
     let mut held = connection.meter.hold(weight_of(&head));
     async move {
         let response = S::respond(connection, &head, &mut body).await;

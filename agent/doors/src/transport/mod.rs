@@ -12,7 +12,6 @@ mod http2;
 mod ledger;
 mod life;
 mod meter;
-mod repoll;
 mod room;
 mod service;
 mod socket;

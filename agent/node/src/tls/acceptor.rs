@@ -95,6 +95,8 @@ impl Acceptor {
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
         config.alpn_protocols = vec![HTTP2.to_vec(), b"http/1.1".to_vec()];
         config.ticketer = Arc::new(Tickets(ticketer()?));
+        // Each handshake earns the next, and a second would add a twentieth to its cost.
+        config.send_tls13_tickets = 1;
         // A session that is resumed by its ID would escape the tickets' limit.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         let tls = Arc::new(config).into();

@@ -7,33 +7,42 @@ use crate::kes::error::{ApiError, Result};
 use crate::kes::fields::{self, Binary, BulkError};
 use crate::kes::reply::{self, BinaryArray};
 
-pub(super) async fn generate(pass: Pass<'_, op::KeyGenerate>, call: &mut Call<'_>) -> Result {
+pub(super) async fn generate(
+    pass: Pass<'_, op::KeyGenerate>,
+    call: &mut Call<'_>,
+) -> Result<Vec<u8>> {
     let [Binary(context)] = object(&call.read_optional_body().await?, ["context"])?;
     let mut json = Vec::new();
     pass.generate(DATA_KEY, &context, |key, sealed, _| {
         json = reply::binary_json(&data_key(key, sealed))
     })
     .await?;
-    Ok(reply::typed(reply::JSON, json))
+    Ok(json)
 }
 
-pub(super) async fn decrypt(pass: Pass<'_, op::KeyDecrypt>, call: &mut Call<'_>) -> Result {
+pub(super) async fn decrypt(
+    pass: Pass<'_, op::KeyDecrypt>,
+    call: &mut Call<'_>,
+) -> Result<Vec<u8>> {
     let [Binary(ciphertext), Binary(context)] = object(&call.read_body().await?, SEALED)?;
-    Ok(reply::binary(&[("plaintext", &pass.decrypt(&ciphertext, &context).await?)]))
+    Ok(reply::binary_json(&[("plaintext", &pass.decrypt(&ciphertext, &context).await?)]))
 }
 
-pub(super) async fn encrypt(pass: Pass<'_, op::KeyEncrypt>, call: &mut Call<'_>) -> Result {
+pub(super) async fn encrypt(
+    pass: Pass<'_, op::KeyEncrypt>,
+    call: &mut Call<'_>,
+) -> Result<Vec<u8>> {
     let [Binary(plaintext), Binary(context)] =
         object(&call.read_body().await?, ["plaintext", "context"])?;
     let mut json = Vec::new();
     let take = |sealed: &[u8], _| json = reply::binary_json(&[("ciphertext", sealed)]);
     pass.encrypt_each([(&plaintext[..], &context[..])].into_iter(), take).await?;
-    Ok(reply::typed(reply::JSON, json))
+    Ok(json)
 }
 
-pub(super) async fn hmac(pass: Pass<'_, op::KeyHmac>, call: &mut Call<'_>) -> Result {
+pub(super) async fn hmac(pass: Pass<'_, op::KeyHmac>, call: &mut Call<'_>) -> Result<Vec<u8>> {
     let [Binary(message)] = object(&call.read_body().await?, ["message"])?;
-    Ok(reply::binary(&[("hmac", &pass.hmac(&message).await?)]))
+    Ok(reply::binary_json(&[("hmac", &pass.hmac(&message).await?)]))
 }
 
 pub(super) async fn rewrap(pass: Pass<'_, op::KeyRewrap>, call: &mut Call<'_>) -> Result {

@@ -20,13 +20,22 @@ pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Resu
     if call.must_prepare() {
         aside(|| prepare(exchange, call)).await?;
     }
-    let mut response = match allowed {
+    let json = match allowed {
         KeyGenerate(pass) => data_keys::generate(pass, call).await,
         KeyDecrypt(pass) => data_keys::decrypt(pass, call).await,
         KeyEncrypt(pass) => data_keys::encrypt(pass, call).await,
         KeyHmac(pass) => data_keys::hmac(pass, call).await,
-        seldom => aside(|| handle_seldom(seldom, call)).await,
+        seldom => return aside(|| handle_seldom(exchange, seldom, call)).await,
     }?;
+    Ok(reply::of_version(json, exchange.key_version()))
+}
+
+async fn handle_seldom(
+    exchange: &Exchange<'_>,
+    allowed: Allowed<'_>,
+    call: &mut Call<'_>,
+) -> Result {
+    let mut response = answer_seldom(allowed, call).await?;
     if let Some(version) = exchange.key_version() {
         reply::name_version(&mut response, version);
     }
@@ -36,7 +45,7 @@ pub(super) async fn handle(exchange: &Exchange<'_>, call: &mut Call<'_>) -> Resu
     Ok(response)
 }
 
-async fn handle_seldom(allowed: Allowed<'_>, call: &mut Call<'_>) -> Result {
+async fn answer_seldom(allowed: Allowed<'_>, call: &mut Call<'_>) -> Result {
     use Allowed::*;
     match allowed {
         KeyGenerate(_) | KeyDecrypt(_) | KeyEncrypt(_) | KeyHmac(_) => {
