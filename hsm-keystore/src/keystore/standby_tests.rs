@@ -24,6 +24,16 @@ fn attach(keystore: &Keystore, state: &TempDir) -> [Hsm; 2] {
     hsms
 }
 
+async fn with_64_versions_under_two_hsms(hardware: &Hardware, state: &TempDir) -> Keystore {
+    let keystore = keystore(hardware, state).await;
+    let [_, standby] = attach(&keystore, state);
+    keystore.add_hsm(&standby).await.unwrap();
+    for _ in 1..64 {
+        keystore.rotate("key", None).await.unwrap();
+    }
+    keystore
+}
+
 async fn copies(keystore: &Keystore) -> usize {
     keystore.inner.store.paths(path::COPIES).await.unwrap().len()
 }
@@ -50,12 +60,7 @@ impl Approver for Tiring {
 #[tokio::test(start_paused = true)]
 async fn a_large_purge_that_is_cut_short_says_what_it_has_destroyed() {
     let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
-    let keystore = keystore(&hardware, &state).await;
-    let [_, standby] = attach(&keystore, &state);
-    keystore.add_hsm(&standby).await.unwrap();
-    for _ in 1..64 {
-        keystore.rotate("key", None).await.unwrap();
-    }
+    let keystore = with_64_versions_under_two_hsms(&hardware, &state).await;
     keystore.delete("key", None).await.unwrap();
     let purger = keystore.approved_by(Arc::new(Tiring(2.into())));
     let outcome = purger.purge("key", &keystore.versions("key").await.unwrap()).await;
@@ -66,12 +71,7 @@ async fn a_large_purge_that_is_cut_short_says_what_it_has_destroyed() {
 #[tokio::test(start_paused = true)]
 async fn a_large_purge_removes_a_copy_only_together_with_its_version() {
     let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
-    let keystore = keystore(&hardware, &state).await;
-    let [_, standby] = attach(&keystore, &state);
-    keystore.add_hsm(&standby).await.unwrap();
-    for _ in 1..64 {
-        keystore.rotate("key", None).await.unwrap();
-    }
+    let keystore = with_64_versions_under_two_hsms(&hardware, &state).await;
     keystore.fill_copies(|_| {}).await.unwrap();
 
     let overtaken = keystore.approved_by(Arc::new(Overtaker(keystore.clone(), 0.into())));
