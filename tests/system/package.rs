@@ -203,6 +203,8 @@ fn the_worker_reaches_a_network_hsm_only_through_the_drop_in() {
 #[test]
 fn a_folder_with_a_pin_makes_a_worker_for_a_standby() {
     let (mut system, data_key) = installed();
+    let as_root = system.shell("kesbox hsm add --config /etc/kesbox/config.yaml").fails();
+    assert_contains(&as_root, "runuser -u kesbox");
     let add = r#"
         install -d -m 750 -g kesbox-hsm /etc/kesbox-hsm/spare /etc/kesbox-hsm/spare/secrets
         echo another-pin >/etc/kesbox-hsm/spare/secrets/pin
@@ -212,7 +214,6 @@ fn a_folder_with_a_pin_makes_a_worker_for_a_standby() {
         systemctl start kesbox-hsm-spare.socket
         standby='[{socket: /run/kesbox-hsm-spare.sock, key: "pkcs11:token=spare;object=wrap-1"}]'
         sed -i "s|^hsm:|&\n  standby: $standby|" /etc/kesbox/config.yaml
-        kesbox hsm add --config /etc/kesbox/config.yaml 2>&1 | grep -q 'runuser -u kesbox'
         runuser -u kesbox -- kesbox hsm add --config /etc/kesbox/config.yaml
         systemctl mask kesbox-hsm.socket"#;
     assert_contains(&system.shell(add).succeeds(), "Added hsm.standby[0]");
