@@ -5,6 +5,7 @@ use kesbox_base::inert::Inert;
 use kesbox_base::time::date;
 use kesbox_keystore::Backup;
 use kesbox_node::InheritedRules;
+use kesbox_policy::Quoted;
 
 use crate::{Output, Session};
 
@@ -43,4 +44,14 @@ pub(crate) fn show_awaited(copy: &Backup, out: &dyn Output) -> Result<()> {
         "Bundles, blocks and deletes from after that copy are not in it. So no node serves this \
          store until it has a new bundle with this line in its manifest:\nresumes: \"{id}\""
     )
+}
+
+pub(crate) fn show_doubts(names: &[String], out: &dyn Output) -> Result<()> {
+    names.iter().map(|name| Quoted(name)).try_for_each(|name| {
+        writeln!(
+            out,
+            "The copy ends with rival changes to key {name}. All their versions decrypt, and a new \
+             one encrypts. If they were creating it, its HMACs may differ from those given then."
+        )
+    })
 }

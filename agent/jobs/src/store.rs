@@ -127,7 +127,8 @@ pub fn restore(session: &Session, from: &NamedBackup, out: &dyn Output) -> Resul
     let (taken_at, has_bundle) = (backup.taken_at(), inheritance::show(backup, out)?);
     if !session.block_on(backup.is_a_move(store, state))? {
         let must_resume = inheritance::must_resume(session, has_bundle);
-        session.block_on(backup.start_afresh(session.hsms()?, must_resume))?;
+        let in_doubt = session.block_on(backup.start_afresh(session.hsms()?, must_resume))?;
+        inheritance::show_doubts(&in_doubt, out)?;
     }
     let change = Change::new(Action::StoreRestore).with("backup", &from.name);
     let change = change.with("taken_at", taken_at).with("resumes", backup.awaits()?);

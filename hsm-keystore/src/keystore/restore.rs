@@ -79,14 +79,14 @@ impl Backup {
 
     /// Prepares a copy that may be out of date for becoming a store. With `must_resume`, that
     /// store will await a bundle that names a new random ID. It keeps a continuous copy only once
-    /// one of its own nodes has begun one.
-    pub async fn start_afresh(&self, hsms: Vec<Hsm>, must_resume: bool) -> Result<()> {
+    /// one of its own nodes has begun one. Returns the keys whose last change the copy leaves in doubt.
+    pub async fn start_afresh(&self, hsms: Vec<Hsm>, must_resume: bool) -> Result<Vec<String>> {
         if !must_resume && self.unchecked_header()?.continuous_copy.is_none() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let keyring = Keyring::new(hsms);
         let auth = keyring.unlock(&self.unchecked_header()?).await?;
-        self.supersede_rivals(&keyring, &auth).await?;
+        let in_doubt = self.supersede_rivals(&keyring, &auth).await?;
         let old = auth.decode_header(&self.stored_header()?)?;
         let header = Header {
             resumes: must_resume.then(Id::random),
@@ -99,7 +99,8 @@ impl Backup {
             let tip = last.next(&auth, &header, 0, Vec::new(), Vec::new());
             self.entries.put(&tip.path(), &tip.stored)?;
         }
-        Ok(self.entries.put(path::HEADER, &header)?)
+        self.entries.put(path::HEADER, &header)?;
+        Ok(in_doubt)
     }
 
     /// The ID that a bundle must name before a store with these contents serves.

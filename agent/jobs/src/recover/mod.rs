@@ -65,17 +65,18 @@ impl Opened {
             .with("wrapping_key", &key)
             .with("versions", inventory.versions)
             .with("faults", inventory.faults.len());
-        let rebuilt = session.apply(change, async {
+        let (rebuilt, in_doubt) = session.apply(change, async {
             let rebuilt = copy.rebuild(hsm, out.meter("keys wrapped")).await?;
-            rebuilt.start_afresh(vec![hsm.clone()], must_resume).await?;
+            let in_doubt = rebuilt.start_afresh(vec![hsm.clone()], must_resume).await?;
             rebuilt.restore(store).await?;
             // A node that knew the old store keeps what it saw, and so notices what the copy lacked.
             if !Keystore::has_joined(state).await? {
                 Keystore::join(store, vec![hsm.clone()], state).await?;
             }
-            Ok(rebuilt)
+            Ok((rebuilt, in_doubt))
         })?;
         writeln!(out, "Rebuilt the store at {store} under {key}.")?;
+        inheritance::show_doubts(&in_doubt, out)?;
         inheritance::show_awaited(&rebuilt, out)?;
         standbys::add_to_new_store(session, out)?;
         writeln!(out, "Next: run `kesbox store check`, start the server, and take a new backup.")

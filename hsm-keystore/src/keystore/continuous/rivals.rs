@@ -12,12 +12,13 @@ use crate::keystore::keyring::Keyring;
 use crate::keystore::view::View;
 
 impl Backup {
+    /// Returns the names of the keys that had any.
     pub(in crate::keystore) async fn supersede_rivals(
         &self,
         keyring: &Keyring,
         auth: &Authenticator,
-    ) -> Result<()> {
-        let (view, mut has_changed) = (&self.view(auth)?, false);
+    ) -> Result<Vec<String>> {
+        let (view, mut changed) = (&self.view(auth)?, Vec::new());
         for name in &self.drafted {
             let Ok(Some(mut record)) = self.record(auth, name)? else { continue };
             // Only rotations fill a record, and nobody chooses what they make.
@@ -39,9 +40,12 @@ impl Backup {
             record.push(protector.protect(view.header.store, name, &fresh.into()).await?)?;
             record.edit = Edit::after(Some(&record.edit), Action::Rotated);
             self.put_record(auth, name, &record)?;
-            has_changed = true;
+            changed.push(name.clone());
         }
-        if has_changed { complete_journal(self, auth, &view.stored_header) } else { Ok(()) }
+        if !changed.is_empty() {
+            complete_journal(self, auth, &view.stored_header)?;
+        }
+        Ok(changed)
     }
 
     /// As a node would see a store with these contents.
