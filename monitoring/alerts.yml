@@ -31,6 +31,10 @@ groups:
         expr: kesbox_store_went_back == 1
         labels: {severity: critical}
         annotations: {summary: "The store is older than {{ $labels.instance }} has seen. Run kesbox store check."}
+      - alert: KesboxKeysUnreadable
+        expr: kesbox_fault{fault="keys_unreadable"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} has found keys that it cannot load. Run kesbox store check."}
       - alert: KesboxStoreHung
         expr: kesbox_fault{fault="store_hung"} == 1
         labels: {severity: critical}

@@ -66,6 +66,12 @@ impl Node {
         let mut faults = Fault::of_storage(&keys, &disks);
         let configured = ConfiguredHsm::all(&self.hsms.serving(), &keys);
         faults.extend(Fault::of_hsms(&configured, &keys));
+        // A store that went back refuses even names that never existed, and has its own remedy.
+        if !keys.unreadable_keys.is_empty() && !keys.went_back {
+            let names = keys.unreadable_keys.join(", ");
+            let why = format!("these keys do not load whole: {names}; run `kesbox store check`");
+            faults.insert(Fault::KeysUnreadable, why);
+        }
         if !self.has_room_for_changes() {
             faults.insert(Fault::NoRoomForChanges, Failure::NoRoom.to_string());
         }

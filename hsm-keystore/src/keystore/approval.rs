@@ -24,7 +24,12 @@ impl Keystore {
 
     /// Every change that a client can ask for commits through here.
     pub(super) async fn commit_approved(&self, view: &Arc<View>, write: &Write) -> Result<bool> {
-        self.seek_approval(view, write.new_versions > 0).await?;
+        let adds_versions = write.new_versions > 0;
+        if adds_versions {
+            // Or each of a client's retries would leave a draft in the copy and a record in the log.
+            self.inner.require_writable(view).await?;
+        }
+        self.seek_approval(view, adds_versions).await?;
         self.inner.commit_in_group(view, write).await
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -16,6 +16,7 @@ use super::cache::CacheSettings;
 use super::error::{KeyError, Result};
 use super::format::{Id, path};
 use super::hsm_checks::HsmReport;
+use super::view::View;
 use super::{Inner, Keystore};
 use crate::hsm::HsmError;
 use crate::recovery::RecoveryInfo;
@@ -49,6 +50,8 @@ pub struct Status {
     /// Versions that are not under all of them, as far as [`Keystore::keep_copies`] has counted.
     pub missing_copies: u64,
     pub went_back: bool,
+    /// The first few that were asked for, or were warm, and of which some version does not load.
+    pub unreadable_keys: Vec<String>,
     /// How long warm keys would still be served if no check passed from now on.
     pub lease_left: Duration,
     pub cached_keys: usize,
@@ -109,6 +112,7 @@ impl Keystore {
             wrapping_keys: view.map(|view| view.header.ids_in_force()).unwrap_or_default(),
             missing_copies: self.inner.missing_copies.load(Relaxed),
             went_back: view.is_some_and(|view| view.tip.is_err()),
+            unreadable_keys: self.inner.unreadable.names(),
             lease_left: health.lease_left(),
             cached_keys: self.inner.cache.len(),
             versions_in_no_backup: match self.inner.copier.is_sound() {
@@ -180,13 +184,18 @@ pub(super) async fn start(inner: &Arc<Inner>) -> Result<DropGuard> {
         Err(error) => return Err(error.clone()),
     }
     let stop = CancellationToken::new();
-    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().follow_store()));
-    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().watch_writes()));
-    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().keep_seen_log()));
-    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().watch_hsm()));
-    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().keep_time()));
-    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().reread_warm_keys()));
-    inner.runtime.spawn(stop.clone().run_until_cancelled_owned(inner.clone().finish_keys()));
+    for task in [
+        inner.clone().follow_store().boxed(),
+        inner.clone().watch_writes().boxed(),
+        inner.clone().keep_seen_log().boxed(),
+        inner.clone().watch_hsm().boxed(),
+        inner.clone().keep_time().boxed(),
+        inner.clone().reread_warm_keys().boxed(),
+        inner.clone().finish_keys().boxed(),
+        inner.clone().retry_unreadable_keys().boxed(),
+    ] {
+        inner.runtime.spawn(stop.clone().run_until_cancelled_owned(task));
+    }
     Ok(stop.drop_guard())
 }
 
@@ -280,6 +289,15 @@ impl Inner {
         });
     }
 
+    /// Fails if the latest trial of a write did, and a new one does too.
+    pub(super) async fn require_writable(&self, view: &View) -> Result<()> {
+        let latest = self.health.lock().writes.result.clone();
+        if latest.is_err_and(|fault| !fault.is_outage()) {
+            self.store.try_writing(path::HEADER, &view.stored_header).await?;
+        }
+        Ok(())
+    }
+
     async fn check_seen(&self) {
         if self.view.load().is_none() {
             return;
@@ -301,11 +319,7 @@ impl Inner {
         }
     }
 
-    fn record_store_check(
-        &self,
-        began: Moment,
-        view: &Result<Arc<super::view::View>>,
-    ) -> Result<Duration> {
+    fn record_store_check(&self, began: Moment, view: &Result<Arc<View>>) -> Result<Duration> {
         let result = view.clone().and_then(|view| view.tip().map(|_| began.elapsed()));
         let mut health = self.health.lock();
         if let Err(error @ KeyError::Hsm(_)) = &result {

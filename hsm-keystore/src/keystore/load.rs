@@ -11,10 +11,8 @@ use tokio::time::sleep;
 
 use super::cache::Flight;
 use super::error::{KeyError, Result};
-use super::format::Record;
 use super::key::{Key, Live, Need};
 use super::keyring::overlapped;
-use super::view::View;
 use super::{Inner, Keystore};
 
 const MOST_WARMED: usize = 10_000;
@@ -93,22 +91,17 @@ impl Inner {
         self.cache.flight(&self.runtime, name, |cached| {
             let (inner, name) = (self.clone(), name.to_owned());
             async move {
-                let (view, found) = inner.find(&name).await?;
-                let record = found.record?.ok_or(KeyError::NotFound)?;
-                inner.unwrap_key(&view, &name, &record, cached, need).await
+                let loaded = inner.read_key(&name, cached, need).await;
+                inner.unreadable.note(&name, &loaded);
+                loaded
             }
         })
     }
 
     /// Keeps the live versions that `cached` has, and unwraps what else is needed.
-    async fn unwrap_key(
-        &self,
-        view: &View,
-        name: &str,
-        record: &Record,
-        cached: Option<Arc<Key>>,
-        need: Need,
-    ) -> Result<Arc<Key>> {
+    async fn read_key(&self, name: &str, cached: Option<Arc<Key>>, need: Need) -> Result<Arc<Key>> {
+        let (view, found) = self.find(name).await?;
+        let (view, record) = (&view, &found.record?.ok_or(KeyError::NotFound)?);
         let current = record.current().ok_or(KeyError::NotFound)?.id;
         if let Some(same) = cached.as_ref().filter(|it| it.edit == record.edit.id && it.meets(need))
         {
@@ -170,5 +163,10 @@ mod tests {
         let current = keystore.current_key("key").await.unwrap();
         assert_eq!(current.seal(b"data", b"", Kes, &mut vec![]), 4);
         assert!(matches!(keystore.key("key").await, Err(KeyError::Damaged(_))));
+        assert_eq!(keystore.status().unreadable_keys, ["key"]);
+
+        keystore.retire("key", &[record.versions[1].info.id], None).await.unwrap();
+        keystore.key("key").await.unwrap();
+        assert!(keystore.status().unreadable_keys.is_empty());
     }
 }

@@ -47,6 +47,7 @@ mod standby_tests;
 mod store_key;
 mod survey;
 mod take_over;
+mod unreadable;
 mod unseal;
 mod usage;
 mod view;
@@ -106,6 +107,7 @@ struct Inner {
     /// Versions that lack a copy under one of the wrapping keys.
     missing_copies: AtomicU64,
     cache: Arc<Cache>,
+    unreadable: unreadable::Unreadable,
     usage: usage::Usage,
     copier: continuous::Copier,
     runtime: Handle,

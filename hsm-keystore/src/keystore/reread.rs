@@ -79,6 +79,7 @@ impl Inner {
     /// The key's next request loads it again, or is refused.
     fn stop_serving(&self, name: &str, edit: Id, why: impl Display) {
         if self.cache.forget(name, edit) {
+            self.unreadable.add(name);
             tracing::error!("key {name:?} is no longer served; see `kesbox store check`: {why}");
         }
     }

@@ -127,6 +127,7 @@ impl Keystore {
             keyring: Keyring::new(hsms),
             missing_copies: 0.into(),
             cache: Cache::new().into(),
+            unreadable: Default::default(),
             usage: Default::default(),
             copier: Default::default(),
             runtime: Handle::current(),

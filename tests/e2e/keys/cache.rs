@@ -1,7 +1,7 @@
 //! What reaches the HSM, and how long keys stay without it.
 
 use futures_util::future::join_all;
-use kesbox_harness::{Fault, FaultyHsm};
+use kesbox_harness::{Fault, FaultyHsm, assert_mentions};
 
 use super::*;
 
@@ -139,6 +139,7 @@ fn a_node_that_starts_without_its_hsm_is_not_ready_and_recovers() {
 
 #[test]
 fn a_warm_key_stops_encrypting_when_its_record_is_lost_behind_the_journals_back() {
+    const UNREADABLE_KEYS: &str = r#"kesbox_fault{fault="keys_unreadable"}"#;
     let node = Node::running();
     let (client, rows) = (node.root_client(), Rows::of(&node));
     let names = ["removed", "altered", "older"];
@@ -158,8 +159,12 @@ fn a_warm_key_stops_encrypting_when_its_record_is_lost_behind_the_journals_back(
     node.wait_for_line("is no longer served");
     sound.opens(&client);
     assert_eq!(node.metric(UNWRAPS), unwraps);
+    let status = node.cli(&["status"]).run();
+    assert_eq!((status.code, node.metric(UNREADABLE_KEYS)), (Some(1), 1.0));
+    assert_mentions(&status.stdout, &["keys_unreadable", "altered, older, removed;"]);
 
     node.local(&["store", "mend", "good.backup"]).succeeds();
+    eventually("the fault ends with no request", || node.metric(UNREADABLE_KEYS) == 0.0);
     all_open(&node, &samples);
 }
 

@@ -138,6 +138,7 @@ pub type Faults = BTreeMap<Fault, String>;
 pub enum Fault {
     HsmMissing,
     CopiesMissing,
+    KeysUnreadable,
     StoreHung,
     StoreFull,
     StoreReadOnly,
@@ -150,9 +151,10 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::HsmMissing,
         Self::CopiesMissing,
+        Self::KeysUnreadable,
         Self::StoreHung,
         Self::StoreFull,
         Self::StoreReadOnly,
@@ -169,6 +171,7 @@ impl Fault {
         match self {
             Self::HsmMissing => "hsm_missing",
             Self::CopiesMissing => "copies_missing",
+            Self::KeysUnreadable => "keys_unreadable",
             Self::StoreHung => "store_hung",
             Self::StoreFull => "store_full",
             Self::StoreReadOnly => "store_read_only",

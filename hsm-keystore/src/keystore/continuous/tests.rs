@@ -20,7 +20,8 @@ use crate::keystore::rig::{keystore, replace_store_key, restored};
 use crate::keystore::view::View;
 use crate::keystore::write::Write;
 use crate::keystore::{Backup, Keystore, Version};
-use crate::simulation::Hardware;
+use crate::simulation::{Condition, Hardware};
+use crate::store::StoreError;
 
 #[derive(Default)]
 struct Shelf {
@@ -244,7 +245,8 @@ async fn a_rebuilt_store_leaves_the_copy_alone_until_it_is_resumed_or_has_a_vers
         let (backup, files) =
             (opened(&shelf, &keystore).await.unwrap(), shelf.files.lock().clone());
         let hsm = keystore.inner.keyring.paths()[0].hsm.clone();
-        backup.start_afresh(vec![hsm], true).await.unwrap();
+        let in_doubt = backup.start_afresh(vec![hsm], true).await.unwrap();
+        assert_eq!(in_doubt, ["key"][..rivals / 2]);
         let heirs_state = TempDir::new().unwrap();
         let heir = restored(&backup, &heirs_state).await;
         heir.set_copy(Some(shelf.clone()));
@@ -253,6 +255,22 @@ async fn a_rebuilt_store_leaves_the_copy_alone_until_it_is_resumed_or_has_a_vers
         heir.resume(&backup.awaits().unwrap().unwrap()).await.unwrap();
         heir.create("new", None).await.unwrap();
     }
+}
+
+#[tokio::test]
+async fn a_store_that_is_known_to_be_full_sends_no_drafts_to_the_copy() {
+    let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
+    let (keystore, shelf) = with_a_copy(&hardware, &state).await;
+    hardware.store.cable.set(Condition::Full);
+    keystore.check_writes().await;
+    let before = shelf.files.lock().clone();
+    for outcome in [keystore.create("new", None).await, keystore.rotate("key", None).await] {
+        assert!(matches!(outcome, Err(KeyError::Store(StoreError::Full(_)))), "{outcome:?}");
+    }
+    assert!(*shelf.files.lock() == before);
+
+    hardware.store.cable.set(Condition::Sound);
+    keystore.create("new", None).await.unwrap();
 }
 
 #[tokio::test]
