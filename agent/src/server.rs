@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kesbox_base::console::{self, Console};
@@ -50,6 +51,7 @@ async fn serve(path: &Path, flags: Overrides, on_listening: impl FnOnce(SocketAd
         () = cores.accept_from(listener) => {}
         () = reloader.run(&node, config, hangup) => {}
         () = background::run(&node) => {}
+        () = return_free_memory() => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -60,6 +62,14 @@ async fn serve(path: &Path, flags: Overrides, on_listening: impl FnOnce(SocketAd
     cores.drained().await;
     following.abort();
     node.close().await
+}
+
+/// Never returns. The allocator does this only as it allocates, so a node that goes quiet would keep its peak.
+async fn return_free_memory() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        mimalloc::collect(true);
+    }
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
