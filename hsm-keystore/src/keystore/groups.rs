@@ -13,6 +13,7 @@ use tokio::time::timeout;
 use super::Inner;
 use super::access::Attempts;
 use super::error::{KeyError, Result};
+use super::queue::{Queue, up_to};
 use super::view::View;
 use super::write::{Found, MOST_RECORDS, Write};
 
@@ -24,12 +25,6 @@ pub struct Groups {
     reads: Queue<Reader>,
     /// New versions wait for the continuous copy, and other changes must not, so each kind has one.
     commits: [Queue<Member>; 2],
-}
-
-/// Each caller starts a task that serves the queue once, so one who gives up strands nobody.
-struct Queue<T> {
-    waiting: parking_lot::Mutex<VecDeque<T>>,
-    turn: tokio::sync::Mutex<()>,
 }
 
 /// Gets `None` if the caller is to try alone.
@@ -44,19 +39,13 @@ struct Member {
     outcome: Outcome<bool>,
 }
 
-impl<T> Default for Queue<T> {
-    fn default() -> Self {
-        Self { waiting: Default::default(), turn: Default::default() }
-    }
-}
-
 impl Inner {
     /// What a read that began after this call found under the name.
     pub(super) async fn find(&self, name: &str) -> Result<(Arc<View>, Found)> {
         let (outcome, known) = oneshot::channel();
-        self.groups.reads.waiting.lock().push_back((name.to_owned(), outcome));
-        let own = self.own.upgrade().expect("the caller holds it");
-        self.runtime.spawn(own.read_next_group());
+        if self.groups.reads.join((name.to_owned(), outcome)) {
+            self.runtime.spawn(self.own.upgrade().expect("the caller holds it").read_groups());
+        }
         if let Ok(Some(outcome)) = known.await {
             return outcome;
         }
@@ -64,17 +53,18 @@ impl Inner {
         Ok((view, found.remove(0)))
     }
 
-    async fn read_next_group(self: Arc<Self>) {
-        let queue = &self.groups.reads;
-        let _turn = timeout(READ_PATIENCE, queue.turn.lock()).await;
-        let (names, outcomes): (Vec<_>, Vec<_>) = {
-            let mut waiting = queue.waiting.lock();
-            let count = waiting.len().min(MOST_RECORDS);
-            waiting.drain(..count).unzip()
-        };
-        if names.is_empty() {
-            return;
+    async fn read_groups(self: Arc<Self>) {
+        while let Some(readers) = self.groups.reads.next(up_to(MOST_RECORDS)).await {
+            let is_full = readers.len() == MOST_RECORDS;
+            let reading = self.runtime.spawn(self.clone().read_group(readers));
+            if !is_full {
+                let _ = timeout(READ_PATIENCE, reading).await;
+            }
         }
+    }
+
+    async fn read_group(self: Arc<Self>, readers: Vec<Reader>) {
+        let (names, outcomes): (Vec<_>, Vec<_>) = readers.into_iter().unzip();
         match self.find_all(&names).await {
             Ok((view, found)) => (outcomes.into_iter().zip(found))
                 .for_each(|(outcome, found)| drop(outcome.send(Some(Ok((view.clone(), found)))))),
@@ -97,33 +87,33 @@ impl Inner {
         let (kind, (outcome, known)) = (usize::from(write.new_versions > 0), oneshot::channel());
         let member =
             Member { view: view.clone(), write: write.clone(), queued: Attempts::new(), outcome };
-        self.groups.commits[kind].waiting.lock().push_back(member);
-        self.runtime.spawn(self.clone().commit_next_group(kind));
+        if self.groups.commits[kind].join(member) {
+            self.runtime.spawn(self.clone().commit_groups(kind));
+        }
         match known.await.unwrap_or(Some(Err(KeyError::Conflict))) {
             Some(outcome) => outcome,
             None => self.commit(view, write).await,
         }
     }
 
-    async fn commit_next_group(self: Arc<Self>, kind: usize) {
+    async fn commit_groups(self: Arc<Self>, kind: usize) {
         let queue = &self.groups.commits[kind];
-        let _turn = queue.turn.lock().await;
-        let Some((write, members)) = take_group(&mut queue.waiting.lock()) else { return };
-        let outcome = match self.commit(&members[0].view, &write).await {
-            Ok(false) if members.len() > 1 => None,
-            outcome => Some(outcome),
-        };
-        if matches!(outcome, Some(Ok(true))) {
-            // These were made from records that are now gone, so their trips would be in vain.
-            let written = HashSet::<_>::from_iter(write.subjects());
-            let mut waiting = queue.waiting.lock();
-            let (stale, rest): (VecDeque<_>, _) = (std::mem::take(&mut *waiting).into_iter())
-                .partition(|member| member.write.subjects().any(|it| written.contains(it)));
-            *waiting = rest;
-            stale.into_iter().for_each(|member| drop(member.outcome.send(Some(Ok(false)))));
-        }
-        for member in members {
-            member.outcome.send(outcome.clone()).ok();
+        while let Some((write, members)) = queue.next(take_group).await {
+            let outcome = match self.commit(&members[0].view, &write).await {
+                Ok(false) if members.len() > 1 => None,
+                outcome => Some(outcome),
+            };
+            if matches!(outcome, Some(Ok(true))) {
+                // These were made from records that are now gone, so their trips would be in vain.
+                let written = HashSet::<_>::from_iter(write.subjects());
+                let is_stale = |it: &Member| it.write.subjects().any(|it| written.contains(it));
+                for member in queue.remove_all(is_stale) {
+                    member.outcome.send(Some(Ok(false))).ok();
+                }
+            }
+            for member in members {
+                member.outcome.send(outcome.clone()).ok();
+            }
         }
     }
 }
@@ -149,4 +139,39 @@ fn take_group(waiting: &mut VecDeque<Member>) -> Option<(Write, Vec<Member>)> {
         }
     }
     Some((write, members))
+}
+
+#[cfg(all(test, feature = "simulation"))]
+mod tests {
+    use futures_util::future::join_all;
+    use tempfile::TempDir;
+    use tokio::runtime::Handle;
+
+    use crate::keystore::format::{Action, Change, Edit, Subject};
+    use crate::keystore::rig::keystore;
+    use crate::keystore::write::Write;
+    use crate::simulation::Hardware;
+
+    #[tokio::test]
+    async fn writers_who_never_pause_leave_no_tasks_behind() {
+        // More than one commit takes, so that the queue is never empty.
+        const WRITERS: usize = 3 * super::MOST_RECORDS;
+        let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
+        let keystore = &keystore(&hardware, &state).await;
+        let view = &keystore.inner.view().unwrap();
+        let tasks = || Handle::current().metrics().num_alive_tasks();
+        let write = async |writer: usize| {
+            let mut most = 0;
+            for key in 0..10 {
+                let subject = Subject::Key(format!("key-{writer}-{key}"));
+                let changes = vec![Change { subject, edit: Edit::after(None, Action::Deleted) }];
+                let write = Write { changes, ..Write::default() };
+                assert!(keystore.inner.commit_in_group(view, &write).await.unwrap());
+                most = most.max(tasks());
+            }
+            most
+        };
+        let (idle, most) = (tasks(), join_all((0..WRITERS).map(write)).await.into_iter().max());
+        assert!(most < Some(idle + 2 * WRITERS), "{most:?} tasks, against {idle} at rest");
+    }
 }

@@ -32,6 +32,7 @@ mod lost_header;
 mod mend;
 mod migrate;
 mod overview;
+mod queue;
 mod replaced;
 mod reread;
 mod restore;

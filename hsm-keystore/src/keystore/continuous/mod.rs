@@ -82,9 +82,7 @@ pub struct CopyStatus {
 #[derive(Default)]
 pub(super) struct Copier {
     state: Mutex<State>,
-    waiting: Mutex<Vec<trip::Passenger>>,
-    /// Held for one trip, while the next one's passengers gather.
-    travelling: tokio::sync::Mutex<()>,
+    waiting: super::queue::Queue<trip::Passenger>,
     /// Held while a full segment is written.
     renewing: tokio::sync::Mutex<()>,
 }

@@ -12,6 +12,7 @@ use super::{Cursor, note};
 use crate::Moment;
 use crate::keystore::access::Attempts;
 use crate::keystore::error::{KeyError, Result};
+use crate::keystore::queue::up_to;
 use crate::keystore::view::View;
 use crate::keystore::write::Write;
 use crate::keystore::{Inner, Keystore};
@@ -84,35 +85,32 @@ impl Inner {
         view.tip().is_ok_and(|tip| reach < Some(tip.position.number))
     }
 
-    /// The trip has a task of its own, since a passenger who gives up must not strand the others.
     pub(super) fn travel(
         &self,
         revision: u64,
         drafts: Vec<Entry>,
     ) -> BoxFuture<'static, Result<()>> {
         let (arrival, arrived) = oneshot::channel();
-        self.copier.waiting.lock().push(Passenger { revision, drafts, arrival });
-        self.runtime.spawn(self.own.upgrade().expect("it is in use").take_passengers());
+        if self.copier.waiting.join(Passenger { revision, drafts, arrival }) {
+            self.runtime.spawn(self.own.upgrade().expect("it is in use").take_passengers());
+        }
         let stopped = |_| Err(KeyError::Copy("this node is stopping".into()));
         Box::pin(async move { arrived.await.unwrap_or_else(stopped) })
     }
 
     async fn take_passengers(self: Arc<Self>) {
-        let _turn = self.copier.travelling.lock().await;
-        let passengers = std::mem::take(&mut *self.copier.waiting.lock());
-        if passengers.is_empty() {
-            return;
-        }
-        let mut outcome = Err(KeyError::Conflict);
-        for _ in 0..ATTEMPTS {
-            outcome = self.trip(&passengers).await;
-            if !matches!(outcome, Err(KeyError::Conflict)) {
-                break;
+        while let Some(passengers) = self.copier.waiting.next(up_to(usize::MAX)).await {
+            let mut outcome = Err(KeyError::Conflict);
+            for _ in 0..ATTEMPTS {
+                outcome = self.trip(&passengers).await;
+                if !matches!(outcome, Err(KeyError::Conflict)) {
+                    break;
+                }
             }
-        }
-        note(&mut self.copier.state.lock().write_fault, &outcome);
-        for passenger in passengers {
-            passenger.arrival.send(outcome.clone()).ok();
+            note(&mut self.copier.state.lock().write_fault, &outcome);
+            for passenger in passengers {
+                passenger.arrival.send(outcome.clone()).ok();
+            }
         }
     }
 
