@@ -43,11 +43,13 @@ pub struct Cache {
     evictions: AtomicU64,
 }
 
-type Shard = HashMap<Arc<str>, Arc<Slot>, RandomState>;
+type Shard = HashMap<Arc<str>, Slot, RandomState>;
 
 /// A load of one key, which any number of requests may await.
 pub type Flight = Shared<BoxFuture<'static, Result<Arc<Key>>>>;
 
+/// It is copied with its shard, so all but `is_used` change only under `flights`. A use that is
+/// noted during the copy may be lost, and then counts from the key's next one.
 struct Slot {
     key: Arc<Key>,
     /// When the store and the HSM both last vouched for this key in particular.
@@ -62,6 +64,18 @@ impl Slot {
     #[inline]
     fn serves(&self, need: Need) -> bool {
         !self.is_outdated.load(Ordering::Acquire) && self.key.meets(need)
+    }
+}
+
+impl Clone for Slot {
+    fn clone(&self) -> Self {
+        Self {
+            key: self.key.clone(),
+            loaded: self.loaded,
+            is_outdated: self.is_outdated.load(Ordering::Acquire).into(),
+            is_used: self.is_used.load(Ordering::Relaxed).into(),
+            idle_since: (*self.idle_since.lock()).into(),
+        }
     }
 }
 
@@ -165,7 +179,7 @@ impl Cache {
     /// The keys that were warm until a change, or lack older versions, and are still so.
     pub fn take_unfinished(&self) -> BTreeSet<String> {
         let mut names = std::mem::take(&mut *self.unfinished.lock());
-        let is_unfinished = |slot: &Arc<Slot>| !slot.serves(Need::AllVersions);
+        let is_unfinished = |slot: &Slot| !slot.serves(Need::AllVersions);
         names.retain(|name| self.shard(name).load().get(name.as_str()).is_some_and(is_unfinished));
         names
     }
@@ -256,7 +270,7 @@ impl Cache {
         if slot.is_some() || old.contains_key(name) {
             let mut new = Shard::clone(&old);
             match slot {
-                Some(slot) => new.insert(name.into(), slot.into()),
+                Some(slot) => new.insert(name.into(), slot),
                 None => new.remove(name),
             };
             shard.store(new.into());

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::error::Result;
 use super::format::{Id, Record, StoredVersion, VersionInfo};
-use super::key::Need;
+use super::key::{Key, Need};
 use super::view::View;
 use super::write::{Found, Write};
 use super::{Keystore, Version};
@@ -72,10 +72,9 @@ impl Draft<'_> {
 
     async fn hmac_key_of(&self, stored: &StoredVersion) -> Result<Option<HmacKey>> {
         let (inner, name) = (&self.keystore.inner, &self.found.name);
-        let cached =
-            inner.cache.with(name, Need::CurrentVersion, |key| key.version(stored.info.id));
-        match cached.ok().flatten() {
-            Some(cached) => Ok(cached.hmac.clone()),
+        let cached = |key: &Arc<Key>| Some(key.version(stored.info.id)?.hmac.clone());
+        match inner.cache.with(name, Need::CurrentVersion, cached).ok().flatten() {
+            Some(cached) => Ok(cached),
             None => Ok(inner.reveal(&self.view, name, stored).await?.hmac),
         }
     }

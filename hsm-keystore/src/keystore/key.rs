@@ -11,18 +11,21 @@ use super::usage::LastUse;
 use crate::crypto::{Ciphertext, Dialect, HmacKey, MasterKey, transit};
 
 /// The live versions of one name, as far as they have been unwrapped.
+///
+/// With many keys in use, each pointer on the way to a secret is a miss in the CPU's caches. So
+/// the current version lies in the key itself.
 #[derive(Debug)]
 pub struct Key {
     /// The edit of the record that it was made from.
     pub(super) edit: Id,
     current: Live,
-    /// Oldest first, the current one included.
-    versions: Vec<Live>,
+    /// Oldest first.
+    others: Box<[Live]>,
     is_whole: bool,
     /// Why a version could not be unwrapped.
     pub(super) fault: Option<KeyError>,
     /// The version whose HMAC key is in force. Only a whole key knows which that is.
-    hmac: Option<Arc<Version>>,
+    hmac: Option<Id>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,13 +42,13 @@ pub struct Opener {
     pub label: u32,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(super) struct Live {
-    pub version: Arc<Version>,
+    pub version: Version,
     pub last_use: Arc<LastUse>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Version {
     pub info: VersionInfo,
     pub master: MasterKey,
@@ -82,7 +85,7 @@ impl Key {
     }
 
     pub fn hmac(&self, message: &[u8]) -> Result<[u8; 32]> {
-        let key = self.hmac.as_ref().and_then(|version| version.hmac.as_ref());
+        let key = self.hmac.and_then(|id| self.version(id)?.hmac.as_ref());
         key.map(|key| key.sign(message)).ok_or(KeyError::NoHmacKey)
     }
 
@@ -92,11 +95,11 @@ impl Key {
     /// the others of those are served until the one in force is replaced.
     pub fn labelled_hmac_key(&self, wanted: u64) -> Result<(u32, &HmacKey)> {
         let label_of = |version: &Version| version.info.vault?.hmac_label;
-        let in_force = self.hmac.as_deref().ok_or(KeyError::NoHmacKey)?;
+        let in_force = self.hmac.and_then(|id| self.version(id)).ok_or(KeyError::NoHmacKey)?;
         let is_wanted = |label: u32| u64::from(label) == wanted;
         let version = match label_of(in_force) {
             label if wanted == 0 || is_wanted(label.unwrap_or(1)) => Some(in_force),
-            Some(_) => (self.versions.iter().map(|live| &*live.version))
+            Some(_) => (self.all().map(|live| &live.version))
                 .find(|version| label_of(version).is_some_and(is_wanted)),
             None => None,
         };
@@ -107,17 +110,17 @@ impl Key {
     /// The states come from `record`, since cached versions have those of an earlier edit.
     pub(super) fn new(
         record: &Record,
-        versions: Vec<Live>,
+        mut versions: Vec<Live>,
         fault: Option<KeyError>,
     ) -> Result<Self> {
-        let find =
-            |info: &VersionInfo| versions.iter().find(|live| live.version.info.id == info.id);
-        let current = record.current().and_then(find).ok_or(KeyError::NotFound)?.clone();
-        let mut sources = record.hmac_sources().filter_map(|stored| find(&stored.info));
+        let place =
+            |info: &VersionInfo| versions.iter().position(|live| live.version.info.id == info.id);
+        let current = record.current().and_then(place).ok_or(KeyError::NotFound)?;
         let is_whole = versions.len() == record.live().count();
-        let hmac = sources.find(|live| is_whole && live.version.hmac.is_some());
-        let hmac = hmac.map(|live| live.version.clone());
-        Ok(Self { edit: record.edit.id, current, versions, is_whole, fault, hmac })
+        let sources = record.hmac_sources().filter_map(|stored| place(&stored.info));
+        let hmac = sources.map(|at| &versions[at].version).find(|it| is_whole && it.hmac.is_some());
+        let (hmac, current) = (hmac.map(|version| version.info.id), versions.remove(current));
+        Ok(Self { edit: record.edit.id, current, others: versions.into(), is_whole, fault, hmac })
     }
 
     #[inline]
@@ -140,11 +143,11 @@ impl Key {
         let own = Ciphertext::parse(bytes).ok();
         let is_hinted =
             |live: &&Live| own.as_ref().is_some_and(|own| live.version.master.is_hinted_by(own));
-        let newest_first = || self.versions.iter().rev();
+        let newest_first = || self.all().rev();
         let mut all =
             newest_first().filter(is_hinted).chain(newest_first().filter(|it| !is_hinted(it)));
         let live = all.find(|live| {
-            let Version { info, master, .. } = &*live.version;
+            let Version { info, master, .. } = &live.version;
             let context = live.version.bound(context, dialect);
             match (info.vault.filter(|heritage| heritage.label.is_some()), &own) {
                 (Some(made), _) => {
@@ -158,8 +161,12 @@ impl Key {
         Some(Opener { number, label: info.vault_label().or(info.drafted_as).unwrap_or(number) })
     }
 
-    pub(super) fn version(&self, id: Id) -> Option<Arc<Version>> {
-        self.versions.iter().map(|live| &live.version).find(|it| it.info.id == id).cloned()
+    pub(super) fn version(&self, id: Id) -> Option<&Version> {
+        self.all().map(|live| &live.version).find(|it| it.info.id == id)
+    }
+
+    fn all(&self) -> impl DoubleEndedIterator<Item = &Live> {
+        self.others.iter().chain([&self.current])
     }
 }
 

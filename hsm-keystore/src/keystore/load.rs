@@ -112,11 +112,11 @@ impl Inner {
             let is_needed = need == Need::AllVersions || stored.info.id == current;
             (is_needed || known.is_some()).then_some(async move {
                 let version = match known {
-                    Some(version) => version,
+                    Some(version) => version.clone(),
                     None => match self.reveal(view, name, stored).await {
                         // One that is lost must not take the others' data with it.
                         Err(fault) if stored.info.id != current => return Ok(Err(fault)),
-                        revealed => revealed?.into(),
+                        revealed => revealed?,
                     },
                 };
                 Ok(Ok(Live { version, last_use: self.usage.of(name, stored.info.id) }))
