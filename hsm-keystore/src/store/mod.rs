@@ -10,6 +10,7 @@ mod scratch;
 #[cfg(feature = "simulation")]
 pub(crate) mod simulated;
 mod sqlite;
+mod sqlite_connections;
 
 use std::fmt;
 use std::path::PathBuf;

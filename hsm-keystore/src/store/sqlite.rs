@@ -1,6 +1,6 @@
 //! The store in one SQLite file, which several processes may use at once.
 //!
-//! Each call opens the file anew, so a file that vanishes or is replaced is noticed at once, and
+//! Each call looks for the file anew, so a file that vanishes or is replaced is noticed at once, and
 //! one that comes back is used again. It keeps a rollback journal instead of a write-ahead log:
 //! at rest the one file is the whole store, it can be read on a full disk, and purged values
 //! linger nowhere.
@@ -15,27 +15,33 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use nix::unistd::{AccessFlags, eaccess};
 use rusqlite::backup::{Backup, StepResult};
-use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, params};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
+use super::sqlite_connections::Connections;
 use super::{Entry, Range, Result, Scratch, StoreError, Transaction, scratch};
 
 /// "KesB", in the header of the file.
 const APPLICATION_ID: i32 = 0x4b65_7342;
 const FORMAT: i32 = 1;
 const READERS: u32 = 4;
-/// SQLite's own back-off grows to 100 ms, which lets a busy writer starve everyone else.
-const LOCK_POLL: Duration = Duration::from_millis(1);
-const LOCK_POLLS: i32 = 10_000;
 const ROOM_FOR_A_COMMIT: usize = 64 << 10;
 const CHANGE_POLL: Duration = Duration::from_millis(250);
+/// A commit empties the journal, which FULL makes durable. Removing it takes half as long again.
+const FOR_WRITING: &str =
+    "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;";
 
 pub struct Sqlite {
-    path: Arc<Path>,
+    database: Arc<Database>,
     runtime: Handle,
     /// A reader takes one turn and a writer all, so that this process queues fairly, off SQLite.
     turns: Arc<Semaphore>,
+}
+
+struct Database {
+    path: PathBuf,
+    connections: Connections,
 }
 
 enum Fault {
@@ -49,17 +55,18 @@ enum Fault {
 impl Sqlite {
     pub fn new(path: &Path) -> Self {
         let turns = Semaphore::new(READERS as usize).into();
-        Self { path: path.into(), runtime: Handle::current(), turns }
+        let database = Database { path: path.into(), connections: Connections::default() }.into();
+        Self { database, runtime: Handle::current(), turns }
     }
 
     pub async fn create(&self) -> Result<()> {
-        self.run(READERS, |path| {
+        self.run(READERS, |database @ Database { path, .. }| {
             match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
                 _ => File::open(path.parent().map_or(PathBuf::new(), Path::to_owned).join("."))?
                     .sync_all()?,
             }
-            in_transaction(path, TransactionBehavior::Immediate, |db| match check_format(db) {
+            database.in_transaction(TransactionBehavior::Immediate, |db| match check_format(db) {
                 Err(Fault::Missing) => Ok(db.execute_batch(&format!(
                     "CREATE TABLE entries (path TEXT NOT NULL PRIMARY KEY, value BLOB NOT NULL);
                      PRAGMA application_id = {APPLICATION_ID};
@@ -132,8 +139,8 @@ impl Sqlite {
                     return Ok(false);
                 }
             }
-            let mut put = db.prepare("INSERT OR REPLACE INTO entries VALUES (?, ?)")?;
-            let mut remove = db.prepare("DELETE FROM entries WHERE path = ?")?;
+            let mut put = db.prepare_cached("INSERT OR REPLACE INTO entries VALUES (?, ?)")?;
+            let mut remove = db.prepare_cached("DELETE FROM entries WHERE path = ?")?;
             for (path, value) in &transaction.write {
                 match value {
                     Some(value) => put.execute(params![path, value])?,
@@ -142,12 +149,13 @@ impl Sqlite {
             }
             Ok(true)
         };
-        self.run(READERS, |path| in_transaction(path, TransactionBehavior::Immediate, apply)).await
+        self.database.connections.keep_for_a_moment(&self.runtime);
+        self.run(READERS, |it| it.in_transaction(TransactionBehavior::Immediate, apply)).await
     }
 
     /// Writes a nameless file where a commit would write its journal.
     pub async fn check_room(&self, _: &str) -> Result<()> {
-        self.run(0, |path| {
+        self.run(0, |Database { path, .. }| {
             if !path.exists() {
                 return Err(Fault::Missing);
             }
@@ -169,52 +177,48 @@ impl Sqlite {
         query: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
         let checked = |db: &Connection| check_format(db).and_then(|()| Ok(query(db)?));
-        self.run(1, |path| in_transaction(path, TransactionBehavior::Deferred, checked)).await
+        self.run(1, |it| it.in_transaction(TransactionBehavior::Deferred, checked)).await
     }
 
     async fn run<T: Send + 'static>(
         &self,
         turns: u32,
-        work: impl FnOnce(&Path) -> std::result::Result<T, Fault> + Send + 'static,
+        work: impl FnOnce(&Database) -> std::result::Result<T, Fault> + Send + 'static,
     ) -> Result<T> {
         let turn = self.turns.clone().acquire_many_owned(turns).await;
-        let path = self.path.clone();
+        let database = self.database.clone();
         let task = self.runtime.spawn_blocking(move || {
             let _turn = turn;
-            work(&path).map_err(|fault| fault.at(&path))
+            work(&database).map_err(|fault| fault.at(&database.path))
         });
         task.await.map_err(|error| StoreError::Failed(error.to_string()))?
     }
 }
 
-fn in_transaction<T>(
-    path: &Path,
-    behavior: TransactionBehavior,
-    work: impl FnOnce(&Connection) -> std::result::Result<T, Fault>,
-) -> std::result::Result<T, Fault> {
-    if !path.try_exists().map_err(std::io::Error::other)? {
-        return Err(Fault::Missing);
+impl Database {
+    fn in_transaction<T>(
+        &self,
+        behavior: TransactionBehavior,
+        work: impl FnOnce(&Connection) -> std::result::Result<T, Fault>,
+    ) -> std::result::Result<T, Fault> {
+        let file = self.path.metadata().map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Fault::Missing,
+            _ => std::io::Error::other(error).into(),
+        })?;
+        self.connections.with(&self.path, &file, |db| {
+            if matches!(behavior, TransactionBehavior::Immediate) {
+                db.execute_batch(FOR_WRITING)?;
+            }
+            let transaction = db.transaction_with_behavior(behavior)?;
+            let result = work(&transaction)?;
+            transaction.commit()?;
+            Ok(result)
+        })
     }
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-    let mut db = Connection::open_with_flags(path, flags)?;
-    db.busy_handler(Some(|polls| {
-        std::thread::sleep(LOCK_POLL);
-        polls < LOCK_POLLS
-    }))?;
-    if matches!(behavior, TransactionBehavior::Immediate) {
-        // A commit empties the journal, which FULL makes durable. Removing it takes half as long again.
-        db.execute_batch(
-            "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;",
-        )?;
-    }
-    let transaction = db.transaction_with_behavior(behavior)?;
-    let result = work(&transaction)?;
-    transaction.commit()?;
-    Ok(result)
 }
 
 fn check_format(db: &Connection) -> std::result::Result<(), Fault> {
-    let number = |query| db.query_row(query, [], |row| row.get::<_, i32>(0));
+    let number = |query| db.prepare_cached(query)?.query_row([], |row| row.get::<_, i32>(0));
     match (number("PRAGMA application_id")?, number("PRAGMA user_version")?) {
         (APPLICATION_ID, FORMAT) => Ok(()),
         (APPLICATION_ID, other) => Err(Fault::Format(other)),

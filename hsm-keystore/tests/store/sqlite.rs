@@ -1,5 +1,6 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::time::{Duration, Instant};
 
 use kesbox_keystore::store::Store;
 use kesbox_keystore::{StoreError, StoreSettings};
@@ -39,6 +40,43 @@ async fn a_file_that_is_gone_is_an_error_until_it_is_back() {
 
     fs::rename(&aside, &file).unwrap();
     assert_eq!(get(&store, "a").await.as_deref(), Some("1"));
+}
+
+#[tokio::test]
+async fn a_change_behind_sqlites_back_is_seen_at_once_after_a_commit() {
+    let folder = TempDir::new().unwrap();
+    let (file, copy) = (folder.path().join("db"), folder.path().join("copy"));
+    let store = Store::create(&settings(&folder, "db")).await.unwrap();
+    // Neither way moves the counter by which SQLite notices a change.
+    for target in [&file, &copy].repeat(10) {
+        put(&store, "a", "first").await;
+        assert_eq!(get(&store, "a").await.as_deref(), Some("first"));
+        let mut bytes = fs::read(&file).unwrap();
+        let at = bytes.windows(5).position(|text| text == b"first").unwrap();
+        bytes[at..at + 5].copy_from_slice(b"other");
+        fs::write(target, bytes).unwrap();
+        fs::rename(target, &file).unwrap();
+        assert_eq!(get(&store, "a").await.as_deref(), Some("other"));
+    }
+}
+
+#[tokio::test]
+async fn a_store_that_is_only_read_is_not_held_open() {
+    let folder = TempDir::new().unwrap();
+    let store = Store::create(&settings(&folder, "db")).await.unwrap();
+    let file = folder.path().join("db").canonicalize().unwrap();
+    let is_open = || {
+        let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
+        descriptors.flat_map(|it| fs::read_link(it.path())).any(|target| target == file)
+    };
+    put(&store, "a", "1").await;
+    let started = Instant::now();
+    while is_open() {
+        assert!(started.elapsed() < Duration::from_secs(30));
+        get(&store, "a").await;
+    }
+    assert_eq!(get(&store, "a").await.as_deref(), Some("1"));
+    assert!(!is_open());
 }
 
 #[tokio::test]
