@@ -1,7 +1,8 @@
 //! The clock of leases. Unlike `Instant`, it counts the time for which the machine was suspended.
 
+use std::cell::Cell;
 use std::ops::Add;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::time::{ClockId, clock_gettime};
 
@@ -35,6 +36,23 @@ impl Add<Duration> for Moment {
 
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+/// Dates moments without reading a second clock for each. Both run at one pace, unless the date is set.
+#[derive(Default)]
+pub struct Calendar(Cell<Option<(Moment, SystemTime)>>);
+
+impl Calendar {
+    /// How long it can miss that the date was set.
+    const LAG: Duration = Duration::from_millis(1);
+
+    #[inline]
+    pub fn date_of(&self, now: Moment) -> SystemTime {
+        let recent = self.0.get().filter(|(then, _)| now.since(*then) < Self::LAG);
+        let (then, date) = recent.unwrap_or_else(|| (now, SystemTime::now()));
+        self.0.set(Some((then, date)));
+        date + now.since(then)
     }
 }
 

@@ -13,6 +13,6 @@ pub mod simulation;
 pub mod store;
 
 pub use aside::aside;
-pub use clock::Moment;
+pub use clock::{Calendar, Moment};
 pub use keystore::*;
 pub use store::{EtcdSettings, EtcdTls, StoreError, StoreSettings};

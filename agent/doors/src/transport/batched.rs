@@ -1,11 +1,11 @@
-//! The TLS stream as h2 sees it: however often h2 tries, a turn reads until the socket is empty
-//! once, and writes once.
+//! The TLS stream as the HTTP libraries see it: however often they try, a turn reads until the
+//! socket is empty once, and writes once.
 //!
-//! h2 reads and flushes for each stream that it accepts, and flushes after each longer reply.
+//! h2 reads and flushes for each stream that it accepts, and hyper several times for each request.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
-use std::io::{Result, Write};
+use std::io::{IoSlice, Result, Write};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -41,6 +41,10 @@ impl Batched {
     fn poll_send(&self, context: &mut Context) -> Poll<Result<()>> {
         Pin::new(&mut *self.stream.borrow_mut()).poll_flush(context)
     }
+
+    pub(super) fn socket(&mut self) -> &mut Socket {
+        self.stream.get_mut().get_mut().0
+    }
 }
 
 impl AsyncRead for &Batched {
@@ -58,15 +62,24 @@ impl AsyncRead for &Batched {
     }
 }
 
-/// Not vectored, so that h2 copies replies of up to 1 KiB together, and they share a TLS record.
+/// It does not say that it is vectored, so that h2 copies replies of up to 1 KiB together, and they
+/// share a TLS record.
 impl AsyncWrite for &Batched {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        parts: &[IoSlice],
+    ) -> Poll<Result<usize>> {
         // rustls queues up to 64 KiB, and then takes no more.
-        let queue = || self.stream.borrow_mut().get_mut().1.writer().write(bytes);
+        let queue = || self.stream.borrow_mut().get_mut().1.writer().write_vectored(parts);
         Poll::Ready(match queue()? {
             0 => ready!(self.poll_send(context)).and_then(|()| queue()),
             queued => Ok(queued),

@@ -1,11 +1,13 @@
 //! HTTP/1.1, on hyper.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use axum::body::{Body, HttpBody};
+use futures_util::FutureExt;
 use http::header::CONNECTION;
 use http::{HeaderValue, StatusCode};
 use hyper::body::{Frame, SizeHint};
@@ -15,6 +17,7 @@ use hyper_util::rt::TokioIo;
 use tokio::sync::oneshot;
 use tokio_rustls::server::TlsStream;
 
+use super::batched::Batched;
 use super::body::Source;
 use super::meter::{Meter, Unsent};
 use super::room::Room;
@@ -27,7 +30,7 @@ const BUFFER: usize = 64 << 10;
 
 pub(super) async fn serve<S: Service>(
     connection: Rc<Connection>,
-    mut stream: TlsStream<Socket>,
+    stream: TlsStream<Socket>,
     closing: oneshot::Receiver<()>,
 ) {
     let connection = &connection;
@@ -55,24 +58,23 @@ pub(super) async fn serve<S: Service>(
         .auto_date_header(false)
         .header_read_timeout(None)
         .max_header_size(HEADER_LIMIT);
-    {
-        let mut http = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
-        tokio::select! {
-            biased;
-            outcome = http.as_mut() => {
-                if let Some(status) = outcome.err().and_then(|error| refusal(&error)) {
-                    S::record_unreadable(connection, status).await;
-                }
-            }
-            _ = closing => {
+    let (mut stream, mut closing) = (Batched::new(stream), closing.fuse());
+    let outcome = {
+        let mut http = pin!(builder.serve_connection(TokioIo::new(&stream), service));
+        let turn = |context: &mut Context| {
+            if closing.poll_unpin(context).is_ready() {
                 http.as_mut().graceful_shutdown();
-                let _ = http.await;
             }
-        }
+            http.as_mut().poll(context)
+        };
+        stream.drive(poll_fn(turn)).await
+    };
+    if let Some(status) = outcome.and_then(|outcome| refusal(&outcome.err()?)) {
+        S::record_unreadable(connection, status).await;
     }
     // A client that is idle has nothing on its way, and would hold up a shutdown.
     if connection.was_used.get() && !connection.core.gate.node().stopping.is_cancelled() {
-        close_after_reply(&mut stream.get_mut().0.tcp).await;
+        close_after_reply(&mut stream.socket().tcp).await;
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use h2::server::{Builder, SendResponse};
@@ -87,11 +88,14 @@ pub(super) async fn serve<S: Service>(
         in_h2.set(wired.saturating_sub(arrived.len()) * STREAM_BYTES);
         // Sending wakes this task again, after the core's other connections have had a turn.
         drawing_once(arrived.len(), || {
-            // Most finish at once, and each then leaves its memory to the next, still in cache.
+            // Most finish at once, and each then leaves its box to the next, still in cache.
+            let mut spare = None;
             for (request, reply) in arrived {
-                let mut exchange = Box::pin(exchange::<S>(&connection, request, reply));
-                if exchange.poll_unpin(context).is_pending() {
-                    waiting.push(exchange);
+                let mut place = spare.take().unwrap_or_else(|| Box::pin(OptionFuture::default()));
+                place.set(Some(exchange::<S>(&connection, request, reply)).into());
+                match place.poll_unpin(context) {
+                    Poll::Ready(_) => spare = Some(place),
+                    Poll::Pending => waiting.push(place),
                 }
             }
             while let Poll::Ready(Some(_)) = waiting.poll_next_unpin(context) {}

@@ -3,13 +3,13 @@
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::Response;
 use kesbox_audit::{Recorder, RequestRecord};
 use kesbox_base::inert::excerpt;
 use kesbox_keystore::crypto::Dialect;
-use kesbox_keystore::{Moment, aside};
+use kesbox_keystore::{Calendar, Moment, aside};
 use kesbox_policy::{Identity, Operation, Permit, Rates, Request, Rules};
 
 use super::Caller;
@@ -28,6 +28,7 @@ pub struct Gate {
     pub(super) node: Arc<Node>,
     recorder: Recorder,
     metrics: Arc<CoreMetrics>,
+    calendar: Calendar,
 }
 
 /// Audits and counts its request when dropped, so that no way out can skip that.
@@ -71,6 +72,7 @@ impl Gate {
             node: node.clone(),
             recorder: node.audit.recorder(),
             metrics: metrics.clone(),
+            calendar: Calendar::default(),
         };
         node.metrics.cores().iter().map(gate).collect()
     }
@@ -238,8 +240,8 @@ impl<'a> Exchange<'a> {
 
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
-        let (duration, status, later) =
-            (self.started.elapsed(), self.status.get(), self.later.take());
+        let (now, status, later) = (Moment::now(), self.status.get(), self.later.take());
+        let duration = now.since(self.started);
         let (rule, rules) = match (&later, &self.permit) {
             (Some(grounds), _) => (&*grounds.rule, &grounds.rules),
             (None, Some(permit)) if self.is_permit_used.get() => (permit.rule(), self.rules),
@@ -251,7 +253,7 @@ impl Drop for Exchange<'_> {
         let is_named = later.is_none() && !["", Rules::OPEN_ROUTE].contains(&rule);
         self.gate.metrics.end_request(operation, status, duration);
         self.gate.recorder.record(&RequestRecord {
-            time: SystemTime::now() - duration,
+            time: self.gate.calendar.date_of(now) - duration,
             client: &self.caller.for_audit(identity, rules),
             known: is_named || identity.is_some_and(|identity| rules.knows(&identity)),
             door: self.door.get(),
