@@ -6,7 +6,7 @@ use std::sync::Arc;
 use zeroize::Zeroizing;
 
 use super::error::{KeyError, Result};
-use super::format::{Id, Record, VersionInfo};
+use super::format::{Heritage, Id, Record, VersionInfo};
 use super::usage::LastUse;
 use crate::crypto::{Ciphertext, Dialect, HmacKey, MasterKey, transit};
 
@@ -42,13 +42,19 @@ pub struct Opener {
     pub label: u32,
 }
 
-#[derive(Debug)]
+/// As much of a [`Version`] as requests need.
+#[derive(Clone, Debug)]
 pub(super) struct Live {
-    pub version: Version,
-    pub last_use: Arc<LastUse>,
+    id: Id,
+    opener: Opener,
+    vault: Option<Heritage>,
+    ignores_context: bool,
+    master: MasterKey,
+    pub hmac: Option<HmacKey>,
+    last_use: Arc<LastUse>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Version {
     pub info: VersionInfo,
     pub master: MasterKey,
@@ -65,9 +71,9 @@ impl Key {
         dialect: Dialect,
         out: &mut Vec<u8>,
     ) -> u32 {
-        let version = &self.current.version;
+        let version = &self.current;
         version.master.seal(plaintext, &version.bound(context, dialect), out);
-        self.current.used()
+        version.used()
     }
 
     /// See [`MasterKey::generate_each`]. `take` also gets the version's number, which is returned.
@@ -78,7 +84,7 @@ impl Key {
         dialect: Dialect,
         mut take: impl FnMut(&[u8], &[u8], u32),
     ) -> u32 {
-        let (version, number) = (&self.current.version, self.current.used());
+        let (version, number) = (&self.current, self.current.used());
         let contexts = contexts.map(|context| version.bound(context, dialect));
         version.master.generate_each(length, contexts, |key, sealed| take(key, sealed, number));
         number
@@ -94,13 +100,12 @@ impl Key {
     /// A rotation keeps the HMAC key, so its label stays too. Vault had one for each version, and
     /// the others of those are served until the one in force is replaced.
     pub fn labelled_hmac_key(&self, wanted: u64) -> Result<(u32, &HmacKey)> {
-        let label_of = |version: &Version| version.info.vault?.hmac_label;
+        let label_of = |version: &Live| version.vault?.hmac_label;
         let in_force = self.hmac.and_then(|id| self.version(id)).ok_or(KeyError::NoHmacKey)?;
         let is_wanted = |label: u32| u64::from(label) == wanted;
         let version = match label_of(in_force) {
             label if wanted == 0 || is_wanted(label.unwrap_or(1)) => Some(in_force),
-            Some(_) => (self.all().map(|live| &live.version))
-                .find(|version| label_of(version).is_some_and(is_wanted)),
+            Some(_) => self.all().find(|version| label_of(version).is_some_and(is_wanted)),
             None => None,
         };
         let key = version.and_then(|it| Some((label_of(it).unwrap_or(1), it.hmac.as_ref()?)));
@@ -113,13 +118,12 @@ impl Key {
         mut versions: Vec<Live>,
         fault: Option<KeyError>,
     ) -> Result<Self> {
-        let place =
-            |info: &VersionInfo| versions.iter().position(|live| live.version.info.id == info.id);
+        let place = |info: &VersionInfo| versions.iter().position(|live| live.id == info.id);
         let current = record.current().and_then(place).ok_or(KeyError::NotFound)?;
         let is_whole = versions.len() == record.live().count();
         let sources = record.hmac_sources().filter_map(|stored| place(&stored.info));
-        let hmac = sources.map(|at| &versions[at].version).find(|it| is_whole && it.hmac.is_some());
-        let (hmac, current) = (hmac.map(|version| version.info.id), versions.remove(current));
+        let hmac = sources.map(|at| &versions[at]).find(|it| is_whole && it.hmac.is_some());
+        let (hmac, current) = (hmac.map(|version| version.id), versions.remove(current));
         Ok(Self { edit: record.edit.id, current, others: versions.into(), is_whole, fault, hmac })
     }
 
@@ -142,14 +146,13 @@ impl Key {
     ) -> Option<Opener> {
         let own = Ciphertext::parse(bytes).ok();
         let is_hinted =
-            |live: &&Live| own.as_ref().is_some_and(|own| live.version.master.is_hinted_by(own));
+            |live: &&Live| own.as_ref().is_some_and(|own| live.master.is_hinted_by(own));
         let newest_first = || self.all().rev();
         let mut all =
             newest_first().filter(is_hinted).chain(newest_first().filter(|it| !is_hinted(it)));
         let live = all.find(|live| {
-            let Version { info, master, .. } = &live.version;
-            let context = live.version.bound(context, dialect);
-            match (info.vault.filter(|heritage| heritage.label.is_some()), &own) {
+            let (master, context) = (&live.master, live.bound(context, dialect));
+            match (live.vault.filter(|heritage| heritage.label.is_some()), &own) {
                 (Some(made), _) => {
                     transit::open(master, made.derived, bytes, &context, out).is_ok()
                 }
@@ -157,12 +160,12 @@ impl Key {
                 (None, None) => false,
             }
         })?;
-        let (number, info) = (live.used(), &live.version.info);
-        Some(Opener { number, label: info.vault_label().or(info.drafted_as).unwrap_or(number) })
+        live.used();
+        Some(live.opener)
     }
 
-    pub(super) fn version(&self, id: Id) -> Option<&Version> {
-        self.all().map(|live| &live.version).find(|it| it.info.id == id)
+    pub(super) fn version(&self, id: Id) -> Option<&Live> {
+        self.all().find(|live| live.id == id)
     }
 
     fn all(&self) -> impl DoubleEndedIterator<Item = &Live> {
@@ -171,23 +174,30 @@ impl Key {
 }
 
 impl Live {
+    pub(super) fn new(Version { info, master, hmac }: Version, last_use: Arc<LastUse>) -> Self {
+        let label = info.vault_label().or(info.drafted_as).unwrap_or(info.number);
+        let opener = Opener { number: info.number, label };
+        let (vault, ignores_context) = (info.vault, info.ignores_context());
+        Self { id: info.id, opener, vault, ignores_context, master, hmac, last_use }
+    }
+
     #[inline]
     fn used(&self) -> u32 {
         self.last_use.note();
-        self.version.info.number
+        self.opener.number
     }
-}
 
-impl Version {
     /// What this version authenticates of a caller's context.
     #[inline]
     fn bound<'a>(&self, context: &'a [u8], dialect: Dialect) -> Cow<'a, [u8]> {
-        match self.info.ignores_context() && dialect == Dialect::Transit {
+        match self.ignores_context && dialect == Dialect::Transit {
             true => transit::without_context(context),
             false => context.into(),
         }
     }
+}
 
+impl Version {
     /// The bytes that are wrapped and sealed: the master key, then the HMAC key if there is one.
     pub(super) fn secret(&self) -> Zeroizing<Vec<u8>> {
         let hmac = self.hmac.as_ref().map_or(&[][..], |hmac| hmac.expose());

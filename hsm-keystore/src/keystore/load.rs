@@ -111,15 +111,14 @@ impl Inner {
             let known = cached.as_ref().and_then(|key| key.version(stored.info.id));
             let is_needed = need == Need::AllVersions || stored.info.id == current;
             (is_needed || known.is_some()).then_some(async move {
-                let version = match known {
-                    Some(version) => version.clone(),
-                    None => match self.reveal(view, name, stored).await {
-                        // One that is lost must not take the others' data with it.
-                        Err(fault) if stored.info.id != current => return Ok(Err(fault)),
-                        revealed => revealed?,
-                    },
-                };
-                Ok(Ok(Live { version, last_use: self.usage.of(name, stored.info.id) }))
+                if let Some(known) = known {
+                    return Ok(Ok(known.clone()));
+                }
+                match self.reveal(view, name, stored).await {
+                    // One that is lost must not take the others' data with it.
+                    Err(fault) if stored.info.id != current => Ok(Err(fault)),
+                    revealed => Ok(Ok(Live::new(revealed?, self.usage.of(name, stored.info.id)))),
+                }
             })
         });
         let versions: Vec<_> = versions.collect();
