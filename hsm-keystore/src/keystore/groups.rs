@@ -16,9 +16,12 @@ use super::error::{KeyError, Result};
 use super::queue::{Queue, up_to};
 use super::view::View;
 use super::write::{Found, MOST_RECORDS, Write};
+use crate::store::StoreError;
 
 /// A read that hangs holds up the next ones no longer than this.
 const READ_PATIENCE: Duration = Duration::from_millis(20);
+/// SQLite waits for a stalled disk without end, and the loads of callers who have left would pile up.
+const READ_DEADLINE: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Groups {
@@ -65,7 +68,8 @@ impl Inner {
 
     async fn read_group(self: Arc<Self>, readers: Vec<Reader>) {
         let (names, outcomes): (Vec<_>, Vec<_>) = readers.into_iter().unzip();
-        match self.find_all(&names).await {
+        let hung = |_| Err(StoreError::Hung(READ_DEADLINE).into());
+        match timeout(READ_DEADLINE, self.find_all(&names)).await.unwrap_or_else(hung) {
             Ok((view, found)) => (outcomes.into_iter().zip(found))
                 .for_each(|(outcome, found)| drop(outcome.send(Some(Ok((view.clone(), found)))))),
             Err(error) => {
@@ -143,19 +147,35 @@ fn take_group(waiting: &mut VecDeque<Member>) -> Option<(Write, Vec<Member>)> {
 
 #[cfg(all(test, feature = "simulation"))]
 mod tests {
+    use futures_util::FutureExt;
     use futures_util::future::join_all;
     use tempfile::TempDir;
     use tokio::runtime::Handle;
+    use tokio::time::sleep;
 
+    use super::*;
     use crate::keystore::format::{Action, Change, Edit, Subject};
     use crate::keystore::rig::keystore;
-    use crate::keystore::write::Write;
     use crate::simulation::Hardware;
+
+    #[tokio::test(start_paused = true)]
+    async fn loads_that_nobody_awaits_end_while_the_disk_is_stalled() {
+        let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
+        let keystore = &keystore(&hardware, &state).await;
+        let tasks = || Handle::current().metrics().num_alive_tasks();
+        let idle = tasks();
+        hardware.disk.cable.set_delay(Duration::from_secs(3600));
+        for key in 0..200 {
+            assert!(keystore.key(&format!("key-{key}")).now_or_never().is_none());
+        }
+        sleep(2 * READ_DEADLINE).await;
+        assert!(tasks() < idle + 10, "{} tasks, against {idle} at rest", tasks());
+    }
 
     #[tokio::test]
     async fn writers_who_never_pause_leave_no_tasks_behind() {
         // More than one commit takes, so that the queue is never empty.
-        const WRITERS: usize = 3 * super::MOST_RECORDS;
+        const WRITERS: usize = 3 * MOST_RECORDS;
         let (hardware, state) = (Hardware::default(), TempDir::new().unwrap());
         let keystore = &keystore(&hardware, &state).await;
         let view = &keystore.inner.view().unwrap();
