@@ -63,6 +63,12 @@ pub(super) async fn serve<S: Service>(
         let mut http = pin!(builder.serve_connection(TokioIo::new(&stream), service));
         let turn = |context: &mut Context| {
             if closing.poll_unpin(context).is_ready() {
+                // A request that has arrived is still answered.
+                if !connection.is_distrusted.get()
+                    && let ended @ Poll::Ready(_) = http.as_mut().poll(context)
+                {
+                    return ended;
+                }
                 http.as_mut().graceful_shutdown();
             }
             http.as_mut().poll(context)
