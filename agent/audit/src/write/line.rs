@@ -145,15 +145,43 @@ fn write_number(out: &mut Vec<u8>, field: &[u8], number: u64) {
 
 fn write_text(out: &mut Vec<u8>, text: &str, limit: usize) {
     let text = &text[..text.floor_char_boundary(limit)];
-    // With no early exit, the compiler tests many bytes at once.
-    let is_plain = text.bytes().fold(true, |plain, byte| {
-        plain & (b' '..=b'~').contains(&byte) & (byte != b'"') & (byte != b'\\')
-    });
+    // The last block overlaps the others, so that no bytes are left to be tested one by one.
+    let is_plain = match text.as_bytes().last_chunk::<16>() {
+        Some(last) => text.as_bytes().as_chunks().0.iter().chain([last]).all(|it| is_plain(it)),
+        None => is_plain(text.as_bytes()),
+    };
     if is_plain {
         out.push(b'"');
         out.extend_from_slice(text.as_bytes());
         out.push(b'"');
     } else {
         write_json(out, text);
+    }
+}
+
+/// With no early exit, the compiler tests many bytes at once.
+#[inline(always)]
+fn is_plain(bytes: &[u8]) -> bool {
+    bytes.iter().fold(true, |plain, &byte| {
+        plain & (b' '..=b'~').contains(&byte) & (byte != b'"') & (byte != b'\\')
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_special_character_is_escaped_wherever_it_stands() {
+        for (before, after) in (0..40).flat_map(|before| (0..20).map(move |after| (before, after)))
+        {
+            for special in ["", "\"", "\\", "\n", "\u{7f}", "\u{202e}"] {
+                let text = ["a".repeat(before), "b".repeat(after)].join(special);
+                let (mut quick, mut thorough) = (Vec::new(), Vec::new());
+                write_text(&mut quick, &text, PATH_LIMIT);
+                write_json(&mut thorough, &text);
+                assert_eq!(quick, thorough, "{text:?}");
+            }
+        }
     }
 }
