@@ -96,3 +96,19 @@ fn an_etcd_that_hangs_or_is_over_its_quota() {
     eventually("the alarm is off", || etcd.ctl(&["alarm", "disarm"]).run().code == Some(0));
     expect_recovery(&node);
 }
+
+#[test]
+fn a_key_that_is_no_longer_declared_is_not_created_when_the_store_is_back() {
+    let (mut node, disk) = on_small_disk("keystore.sqlite.path", "disk/keys.db", 8);
+    disk.remount("ro");
+    for name in ["withdrawn", "wanted"] {
+        node.set("keys", json!([{"name": name}])).signal(Signal::SIGHUP);
+        node.wait_for_line(&format!("cannot create the declared key {name}"));
+    }
+    disk.remount("rw");
+    let status_of = |name| node.root_client().get(&format!("/v1/key/describe/{name}")).status;
+    eventually("the declared key is created", || status_of("wanted") == 200);
+    // Longer than the pause between attempts.
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    assert_eq!(status_of("withdrawn"), 404);
+}

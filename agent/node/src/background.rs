@@ -134,6 +134,7 @@ fn warn_of_expiry(node: &Node) {
 }
 
 async fn create_declared(node: Arc<Node>, names: BTreeSet<String>, owner: Option<String>) {
+    let settings = Arc::downgrade(&node.settings.load());
     for name in names {
         while let Err(error) = create_if_new(&node, &name, owner.clone()).await {
             tracing::error!(
@@ -141,6 +142,10 @@ async fn create_declared(node: Arc<Node>, names: BTreeSet<String>, owner: Option
                 anyhow::Error::from(error)
             );
             sleep(Duration::from_secs(5)).await;
+            // A reload declares keys of its own, which need not be these.
+            if settings.as_ptr() != Arc::as_ptr(&node.settings.load()) {
+                return;
+            }
         }
     }
 }
