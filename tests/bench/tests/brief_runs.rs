@@ -98,7 +98,8 @@ fn the_other_routes_are_measured() {
 #[test]
 #[ignore = "needs conda-forge"]
 fn creates_are_measured_on_each_store() {
-    assert_part_prints(&["writes"], &["kesbox, SQLite", "kesbox, etcd", "vault, Raft"].repeat(3));
+    let servers = ["kesbox, SQLite", "kesbox, etcd of 1", "kesbox, etcd of 3", "vault, Raft"];
+    assert_part_prints(&["writes"], &servers.repeat(3));
 }
 
 #[test]

@@ -17,7 +17,7 @@ use crate::system::cpu_time;
 const WRITERS: [usize; 3] = [1, 16, 64];
 const TABLE: Table<4> = Table {
     text_columns: 1,
-    columns: [("Server", 16), ("Writers", 0), ("A second", 0), ("CPU µs", 0)],
+    columns: [("Server", 17), ("Writers", 0), ("A second", 0), ("CPU µs", 0)],
 };
 
 /// A name, and the processes and files that go when it does.
@@ -29,7 +29,13 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
         [("kesbox", None)].into_iter().chain(other.as_deref().map(|it| ("other", Some(it))));
     let mut servers = Vec::new();
     for (name, program) in programs {
-        for etcd in [None, Some(Etcd::cluster(1))] {
+        let stores = [
+            ("SQLite", None),
+            ("etcd of 1", Some(Etcd::cluster(1))),
+            ("etcd of 3", Some(Etcd::cluster(3))),
+        ];
+        for (store, etcd) in stores {
+            let name = format!("{name}, {store}");
             servers.push(bench.cores.start_apart(|| Ok(kesbox(bench, name, program, etcd)))?);
         }
         bench.cores.use_all()?;
@@ -58,20 +64,19 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
         }
     }
     bench.page.paragraph(
-        "Each server has one core, which its HSM worker shares, and the servers take turns. etcd has \
-         one member, on any core, and its CPU time is not counted. Vault has no audit device.",
+        "Each server has one core, which its HSM worker shares, and the servers take turns. etcd's \
+         members run on any core, and their CPU time is not counted. Vault has no audit device.",
     );
     Ok(())
 }
 
-fn kesbox(bench: &Bench, name: &str, program: Option<&Path>, etcd: Option<Etcd>) -> Server {
+fn kesbox(bench: &Bench, name: String, program: Option<&Path>, etcd: Option<Etcd>) -> Server {
     let (mut node, fleet) = (bench.site.node_of(program), bench.site.fleet(1));
     if let Some(etcd) = &etcd {
         etcd.attach(&mut node);
     }
     govern(&mut node, &fleet).init().start();
-    let store = if etcd.is_some() { "etcd" } else { "SQLite" };
-    (format!("{name}, {store}"), bench.site.endpoint(&node), Box::new((node, fleet, etcd)))
+    (name, bench.site.endpoint(&node), Box::new((node, fleet, etcd)))
 }
 
 fn vault(bench: &Bench) -> Server {
