@@ -1,15 +1,19 @@
 //! Reading a request's body, which happens only after the request is authorised.
 
 use std::cell::Cell;
+use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 use axum::body::HttpBody;
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use http::header::{CONTENT_LENGTH, EXPECT};
 use http::request::Parts;
 use http_body_util::BodyExt;
+use hyper::body::{Frame, Incoming};
 use kesbox_node::gate::aside;
 use tokio::time::{Instant, timeout_at};
 
@@ -32,7 +36,7 @@ pub(crate) struct RequestBody {
 }
 
 pub(super) enum Source {
-    Http1(hyper::body::Incoming),
+    Http1(Incoming),
     Http2(h2::RecvStream),
     Finished,
     /// The rest will not be read.
@@ -185,7 +189,7 @@ impl Source {
     async fn next(&mut self) -> Result<Option<Bytes>, BodyError> {
         match self {
             Self::Http1(body) => {
-                let frame = body.frame().await.transpose().map_err(|_| BodyError::BrokenOff)?;
+                let frame = next_frame(body).await.transpose().map_err(|_| BodyError::BrokenOff)?;
                 Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
             }
             Self::Http2(body) => body.data().await.transpose().map_err(|_| BodyError::BrokenOff),
@@ -210,6 +214,21 @@ impl Source {
             self.release(chunk.len());
         }
     }
+}
+
+/// hyper fills the body from this very task, one chunk a turn. Had it our waker by the turn that ends
+/// the body, it would wake us for another, so it gets that only once the client is slow.
+fn next_frame(body: &mut Incoming) -> impl Future<Output = Option<hyper::Result<Frame<Bytes>>>> {
+    let mut has_waited = false;
+    poll_fn(move |context| {
+        if std::mem::replace(&mut has_waited, true) {
+            return body.frame().poll_unpin(context);
+        }
+        body.frame().now_or_never().map(Poll::Ready).unwrap_or_else(|| {
+            context.waker().wake_by_ref();
+            Poll::Pending
+        })
+    })
 }
 
 impl<'a> Counted<'a> {
