@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use axum::response::Response;
 use http::StatusCode;
 use kesbox_node::gate::Items;
+use smallvec::SmallVec;
 
 use super::fields::{self, Fields};
 use super::items::Item;
@@ -15,7 +16,7 @@ const OF_ITEMS: [&str; 5] = ["plaintext", "ciphertext", "input", "context", "ass
 
 pub struct Request<'a> {
     /// Those that could be read.
-    pub items: Vec<Item>,
+    pub items: SmallVec<[Item; 1]>,
     /// `None` unless it is a batch.
     entries: Option<Vec<Entry<'a>>>,
     /// A batch's status when some of its items fail, and when all do.
@@ -59,7 +60,7 @@ impl<'a> Request<'a> {
         let partial = partial.ok_or("partial_failure_response_code cannot carry the results")?;
         let on_failure = [partial, StatusCode::BAD_REQUEST];
         let Some(batch) = fields.batch()? else {
-            let items = vec![read(&mut fields)?];
+            let items = [read(&mut fields)?].into();
             return Ok(Self { items, entries: None, on_failure, warning: fields.warning() });
         };
         for name in OF_ITEMS {
@@ -69,7 +70,7 @@ impl<'a> Request<'a> {
         }
         let key_version = Item::to_generate(&mut fields)?.key_version;
         let (mut items, mut entries) =
-            (Vec::with_capacity(batch.len()), Vec::with_capacity(batch.len()));
+            (SmallVec::with_capacity(batch.len()), Vec::with_capacity(batch.len()));
         for mut fields in batch {
             let reference = fields.text("reference")?.unwrap_or_default();
             let item = read(&mut fields).map(|item| match item.key_version {

@@ -10,6 +10,7 @@ use kesbox_base::inert::excerpt;
 use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
+use smallvec::SmallVec;
 
 use crate::codec::{BASE64, BULK_LIMIT};
 
@@ -20,7 +21,7 @@ pub type Result<T> = std::result::Result<T, Cow<'static, str>>;
 
 /// One object. A field that is `null` counts as absent, and of two with one name the last counts.
 #[derive(Default)]
-pub struct Fields<'a>(Vec<(Cow<'a, str>, &'a str)>);
+pub struct Fields<'a>(SmallVec<[(Cow<'a, str>, &'a str); 2]>);
 
 #[derive(Deserialize)]
 struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
